@@ -1,10 +1,10 @@
-"""What an attention op works on: a flat batch of tokens, a pool of pages, and the layer's settings."""
+"""What an attention op works on: a pool of pages, rotary angles, and the layer's settings."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Float, Shaped
 
 from pallasite.sharding.collectives import TensorAxis
 
@@ -35,22 +35,6 @@ class AttentionSpec:
             return None
         slopes = jnp.array(self.alibi_slopes, jnp.float32).reshape(-1, self.heads)
         return slopes[TensorAxis(len(slopes)).index()]
-
-
-class FlatBatch(NamedTuple):
-    """The tokens of many sequences, laid end to end. Padding tokens and empty sequences follow the live ones."""
-
-    positions: Int[Array, "tokens"]
-    sequence_ids: Int[Array, "tokens"]  # 0 for padding
-    token_pages: Int[Array, "tokens"]  # the page that takes each token's key and value; -1 for padding
-    query_starts: Int[Array, "sequences+1"]  # sequence s owns rows query_starts[s] to query_starts[s + 1]
-    context_lengths: Int[Array, "sequences"]  # this step's tokens included
-    # Entries past the context or wholly behind the window are valid ids of pages that hold anything, even NaN.
-    page_table: Int[Array, "sequences max_pages"]
-
-    @property
-    def live_rows(self) -> Int[Array, "1"]:
-        return self.query_starts[-1:]
 
 
 class Rotation(NamedTuple):

@@ -3,10 +3,11 @@
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
-from pallasite.model.attention import AttentionSpec, FlatBatch, KVPages, Rotation
+from pallasite.model.attention import AttentionSpec, KVPages, Rotation
 from pallasite.model.config import ExpertsConfig, LayerConfig, ModelConfig
+from pallasite.model.ops.batch import Batch, FlatBatch
 from pallasite.model.ops.reference import Activation, Ops, total
 from pallasite.model.partition import shard_spec
 from pallasite.model.routing import route
@@ -21,15 +22,13 @@ class Norm(nnx.Module):
         self.scale = nnx.data(weights.vector(name, "weight", (config.width,)))
         self.bias = nnx.data(weights.vector(name, "bias", (config.width,)) if config.norm_bias else None)
 
-    def __call__(
-        self, ops: Ops, x: Float[Array, "tokens width"], live_rows: Int[Array, "1"]
-    ) -> Float[Array, "tokens width"]:
-        return ops.norm(x, self.scale, self.bias, self.eps, self.centered, live_rows)
+    def __call__(self, ops: Ops, x: Float[Array, "tokens width"], batch: Batch) -> Float[Array, "tokens width"]:
+        return ops.norm(x, self.scale, self.bias, self.eps, self.centered, batch)
 
     def after_adding(
-        self, ops: Ops, x: Float[Array, "tokens width"], update: Update, live_rows: Int[Array, "1"]
+        self, ops: Ops, x: Float[Array, "tokens width"], update: Update, batch: Batch
     ) -> tuple[Float[Array, "tokens width"], Float[Array, "tokens width"]]:
-        return ops.add_norm(x, update, self.scale, self.bias, self.eps, self.centered, live_rows)
+        return ops.add_norm(x, update, self.scale, self.bias, self.eps, self.centered, batch)
 
 
 class HeadNorms(nnx.Module):
@@ -40,13 +39,11 @@ class HeadNorms(nnx.Module):
         self.query = nnx.data(weights.vector("query_norm", "weight", (spec.head_size,)))
         self.key = nnx.data(weights.vector("key_norm", "weight", (spec.head_size,)))
 
-    def __call__(
-        self, ops: Ops, qkv: Float[Array, "tokens fused"], live_rows: Int[Array, "1"]
-    ) -> Float[Array, "tokens fused"]:
+    def __call__(self, ops: Ops, qkv: Float[Array, "tokens fused"], batch: Batch) -> Float[Array, "tokens fused"]:
         is_query = jnp.arange(self.spec.heads + self.spec.kv_heads) < self.spec.heads
         scales = jnp.where(is_query[:, None], self.query, self.key)
         heads, values = jnp.split(qkv, [scales.size], axis=1)
-        normed = ops.norm(heads.reshape(-1, *scales.shape), scales, None, self.eps, False, live_rows)
+        normed = ops.norm(heads.reshape(-1, *scales.shape), scales, None, self.eps, False, batch)
         return jnp.concatenate([normed.reshape(heads.shape), values], axis=1)
 
 
@@ -61,15 +58,13 @@ class Linear(nnx.Module):
         self,
         ops: Ops,
         x: Float[Array, "tokens inputs"],
-        live_rows: Int[Array, "1"],
+        batch: Batch,
         activation: Activation | None = None,
     ) -> Float[Array, "tokens outputs"]:
-        return ops.linear(x, self.matrix, live_rows, self.bias, activation)
+        return ops.linear(x, self.matrix, batch, self.bias, activation)
 
-    def parts(
-        self, ops: Ops, x: Float[Array, "tokens inputs"], live_rows: Int[Array, "1"]
-    ) -> Float[Array, "*parts tokens outputs"]:
-        return ops.linear_parts(x, self.matrix, live_rows, self.bias)
+    def parts(self, ops: Ops, x: Float[Array, "tokens inputs"], batch: Batch) -> Float[Array, "*parts tokens outputs"]:
+        return ops.linear_parts(x, self.matrix, batch, self.bias)
 
 
 class Attention(nnx.Module):
@@ -86,13 +81,13 @@ class Attention(nnx.Module):
     def __call__(
         self, ops: Ops, x: Float[Array, "tokens width"], rotation: Rotation | None, pages: KVPages, batch: FlatBatch
     ) -> tuple[Update, KVPages]:
-        qkv = self.qkv.parts(ops, x, batch.live_rows)
+        qkv = self.qkv.parts(ops, x, batch)
         if self.limit:
             qkv = jnp.clip(total(qkv), -self.limit, self.limit)
         if self.head_norms:
-            qkv = self.head_norms(ops, total(qkv), batch.live_rows)
+            qkv = self.head_norms(ops, total(qkv), batch)
         attended, pages = ops.attention(qkv, rotation, pages, batch, self.spec)
-        return self.out.parts(ops, attended, batch.live_rows), pages
+        return self.out.parts(ops, attended, batch), pages
 
 
 class Mlp(nnx.Module):
@@ -102,8 +97,8 @@ class Mlp(nnx.Module):
         self.up = Linear(weights, "mlp_in", widths, config.width, config.mlp_bias)
         self.down = Linear(weights, "mlp_out", (config.width,), config.mlp_width, config.mlp_bias)
 
-    def __call__(self, ops: Ops, x: Float[Array, "tokens width"], live_rows: Int[Array, "1"]) -> Update:
-        return self.down.parts(ops, self.up(ops, x, live_rows, self.activation), live_rows)
+    def __call__(self, ops: Ops, x: Float[Array, "tokens width"], batch: Batch) -> Update:
+        return self.down.parts(ops, self.up(ops, x, batch, self.activation), batch)
 
 
 class Experts(nnx.Module):
@@ -116,11 +111,11 @@ class Experts(nnx.Module):
         self.up = nnx.data(weights.matrix("experts_in", widths, config.width, experts.count))
         self.down = nnx.data(weights.matrix("experts_out", (config.width,), experts.width, experts.count))
 
-    def __call__(self, ops: Ops, x: Float[Array, "tokens width"], live_rows: Int[Array, "1"]) -> Update:
-        routes = route(self.router(ops, x, live_rows), live_rows, self.config)
-        hidden = ops.grouped_linear(x[routes.tokens], self.up, routes.group_sizes)
-        hidden = ops.activate(hidden, self.activation, live_rows * self.config.active)
-        return routes.mix(ops.grouped_linear(hidden, self.down, routes.group_sizes))
+    def __call__(self, ops: Ops, x: Float[Array, "tokens width"], batch: Batch) -> Update:
+        routes = route(self.router(ops, x, batch), batch, self.config)
+        hidden = ops.grouped_linear(x[routes.tokens], self.up, routes.batch)
+        hidden = ops.activate(hidden, self.activation, routes.batch)
+        return routes.mix(ops.grouped_linear(hidden, self.down, routes.batch))
 
 
 class Layer(nnx.Module):
@@ -143,12 +138,12 @@ class Layer(nnx.Module):
     ) -> tuple[Float[Array, "tokens width"], Update, KVPages]:
         def finished(share: Update, norm: Norm | None) -> Update:
             update = ops.all_reduce(share)
-            return norm(ops, total(update), batch.live_rows).astype(x.dtype) if norm else update
+            return norm(ops, total(update), batch).astype(x.dtype) if norm else update
 
         with jax.named_scope("attention"):
-            x, normed = self.attention_norm.after_adding(ops, x, update, batch.live_rows)
+            x, normed = self.attention_norm.after_adding(ops, x, update, batch)
             update, pages = self.attention(ops, normed, rotation, pages, batch)
             update = finished(update, self.attention_out_norm)
         with jax.named_scope("mlp"):
-            x, normed = self.mlp_norm.after_adding(ops, x, update, batch.live_rows)
-            return x, finished(self.mlp(ops, normed, batch.live_rows), self.mlp_out_norm), pages
+            x, normed = self.mlp_norm.after_adding(ops, x, update, batch)
+            return x, finished(self.mlp(ops, normed, batch), self.mlp_out_norm), pages

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from pallasite.model.attention import FlatBatch, KVPages
+from pallasite.model.attention import KVPages
 from pallasite.model.blocks import Layer, Norm
 from pallasite.model.config import ModelConfig
 from pallasite.model.matrix import Matrix
+from pallasite.model.ops.batch import FlatBatch, RowBatch
 from pallasite.model.ops.reference import Ops, total
 from pallasite.model.weights import Weights
 
@@ -89,11 +90,9 @@ class Decoder(nnx.Module):
         return ops.axis.sum(own) * self.config.embedding_scale
 
     @jax.named_scope("head")
-    def logits(
-        self, ops: Ops, hidden: Float[Array, "rows width"], live_rows: Int[Array, "1"]
-    ) -> Float[Array, "rows vocab"]:
+    def logits(self, ops: Ops, hidden: Float[Array, "rows width"], batch: RowBatch) -> Float[Array, "rows vocab"]:
         head, cap = self.embedding if self.head is None else self.head, self.config.logit_cap
         assert self.final_norm is not None and head is not None
-        share = ops.linear(self.final_norm(ops, hidden, live_rows), head, live_rows)
+        share = ops.linear(self.final_norm(ops, hidden, batch), head, batch)
         logits = ops.axis.gather(share)[:, : self.config.vocab_size]
         return cap * jnp.tanh(logits / cap) if cap else logits

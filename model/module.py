@@ -16,6 +16,7 @@ from pallasite.model.decoder import Decoder
 from pallasite.model.errors import OptionError
 from pallasite.model.loaded import Model
 from pallasite.model.matrix import Matrix
+from pallasite.model.ops.batch import ExpertBatch, RowBatch
 from pallasite.model.ops.dense import DenseOps
 from pallasite.model.weights import Name, Weights
 
@@ -44,7 +45,7 @@ class LanguageModel(nnx.Module):
     def unembed(self, hidden: Float[Array, "*rows width"]) -> Float[Array, "*rows vocab"]:
         """The final norm and the head, which turn any layer's hidden states into logits."""
         rows = jnp.asarray(hidden).reshape(-1, hidden.shape[-1])
-        return self._plain_decoder().logits(_FloatOps(), rows, jnp.array([len(rows)])).reshape(*hidden.shape[:-1], -1)
+        return self._plain_decoder().logits(_FloatOps(), rows, RowBatch.of(len(rows))).reshape(*hidden.shape[:-1], -1)
 
     def _plain_decoder(self) -> Decoder:
         return jax.tree.map(lambda param: param[...], self.decoder, is_leaf=_is_variable)
@@ -85,9 +86,9 @@ class _FloatOps(DenseOps):
         return matrix[ids]
 
     def grouped_linear(
-        self, x: Float[Array, "rows inputs"], matrices: Any, group_sizes: Int[Array, "experts"]
+        self, x: Float[Array, "rows inputs"], matrices: Any, batch: ExpertBatch
     ) -> Float[Array, "rows outputs"]:
-        return lax.ragged_dot(x, matrices.swapaxes(1, 2), group_sizes)
+        return lax.ragged_dot(x, matrices.swapaxes(1, 2), batch.group_sizes)
 
     def _product(self, x: Float[Array, "tokens inputs"], matrix: Any) -> Float[Array, "tokens outputs"]:
         return jnp.einsum("ti,oi->to", x, matrix)

@@ -11,13 +11,14 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from pallasite.model.config import ExpertsConfig
+from pallasite.model.ops.batch import Batch, ExpertBatch
 
 
 class Routes(NamedTuple):
     """There is a row for each choice of each token. Rows are sorted by expert, and those of padding come last."""
 
     tokens: Int[Array, "rows"]
-    group_sizes: Int[Array, "experts"]
+    batch: ExpertBatch
     rows: Int[Array, "tokens active"]
     shares: Float[Array, "tokens active"]
 
@@ -26,14 +27,15 @@ class Routes(NamedTuple):
         return reduce(jnp.add, terms)
 
 
-def route(logits: Float[Array, "tokens experts"], live_rows: Int[Array, "1"], config: ExpertsConfig) -> Routes:
+def route(logits: Float[Array, "tokens experts"], batch: Batch, config: ExpertsConfig) -> Routes:
     best, chosen = lax.top_k(logits, config.active)
     odds = _exp(best - best[:, :1])
     shares = odds / row_sums(odds if config.renormalized else _exp(logits - best[:, :1]))
-    experts = jnp.where(jnp.arange(len(logits))[:, None] < live_rows, chosen, config.count).ravel()
+    experts = jnp.where(jnp.arange(len(logits))[:, None] < batch.live_rows, chosen, config.count).ravel()
     order = jnp.argsort(experts)
     group_sizes = (experts == jnp.arange(config.count)[:, None]).sum(1)
-    return Routes(order // config.active, group_sizes, jnp.argsort(order).reshape(chosen.shape), shares)
+    expert_batch = ExpertBatch(batch.live_rows * config.active, group_sizes)
+    return Routes(order // config.active, expert_batch, jnp.argsort(order).reshape(chosen.shape), shares)
 
 
 def _exp(x: Float[Array, "tokens terms"]) -> Float[Array, "tokens terms"]:

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from pallasite.model.attention import FlatBatch, KVPages
+from pallasite.model.attention import KVPages
 from pallasite.model.decoder import Decoder
 from pallasite.model.loaded import Model
+from pallasite.model.ops.batch import FlatBatch, RowBatch
 from pallasite.model.ops.reference import Ops
 
 LOGIT_ROWS = 256  # at a time, so that memory grows with neither the window nor the text
@@ -50,8 +51,8 @@ class Predictor:
         return np.concatenate(parts)
 
     def logits(self, hidden: Float[np.ndarray, "rows width"]) -> Float[Array, "logit_rows vocab"]:
-        live_rows = np.array([len(hidden)], np.int32)
-        return self._logits(self.model.ops, self.model.decoder, _padded(hidden, LOGIT_ROWS), live_rows)
+        batch = RowBatch.of(len(hidden))
+        return self._logits(self.model.ops, self.model.decoder, _padded(hidden, LOGIT_ROWS), batch)
 
     def _batch(self, start: int, count: int, table: Int[np.ndarray, "1 pages"]) -> FlatBatch:
         positions = np.arange(start, start + count, dtype=np.int32)
@@ -92,9 +93,9 @@ def _forward(
 
 
 def _logits(
-    ops: Ops, decoder: Decoder, hidden: Float[Array, "rows width"], live_rows: Int[Array, "1"]
+    ops: Ops, decoder: Decoder, hidden: Float[Array, "rows width"], batch: RowBatch
 ) -> Float[Array, "rows vocab"]:
-    return decoder.logits(ops, hidden, live_rows)
+    return decoder.logits(ops, hidden, batch)
 
 
 @jax.jit

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from pallasite.model.attention import FlatBatch, KVPages
+from pallasite.model.attention import KVPages
 from pallasite.model.decoder import Decoder
+from pallasite.model.ops.batch import FlatBatch, RowBatch
 from pallasite.model.ops.reference import Ops
 from pallasite.runtime import sampler
 from pallasite.runtime.taps import Recorder, Taps
@@ -160,7 +161,7 @@ class Step:
 
     def head(self, rows: int, weights: list[Array], outputs: Outputs) -> Scores:
         decoder: Decoder = jax.tree.unflatten(self.head_structure, weights)
-        logits = decoder.logits(self.ops, outputs.next(rows)[0], outputs.next_count(rows)[None])
+        logits = decoder.logits(self.ops, outputs.next(rows)[0], RowBatch.of(outputs.next_count(rows)))
         return Scores(logits, logits)
 
     def choose(

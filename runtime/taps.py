@@ -7,9 +7,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from pallasite.model.attention import FlatBatch
 from pallasite.model.config import ModelConfig
 from pallasite.model.decoder import Decoder, Stream
+from pallasite.model.ops.batch import FlatBatch
 from pallasite.model.ops.reference import Ops
 
 
@@ -40,6 +40,6 @@ class Recorder:
     def __call__(self, depth: int, stream: Stream) -> Stream:
         shown = stream = stream + self.taps.vectors[self.taps.vector_rows[depth][self.batch.sequence_ids]]
         if depth == self.decoder.span.stop and self.decoder.final_norm:  # as in transformers, the last is normed
-            shown = self.decoder.final_norm(self.ops, stream, self.batch.live_rows).astype(stream.dtype)
+            shown = self.decoder.final_norm(self.ops, stream, self.batch).astype(stream.dtype)
         self.kept = lax.dynamic_update_index_in_dim(self.kept, shown, self.taps.kept_rows[depth], 0)
         return stream

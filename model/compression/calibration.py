@@ -7,11 +7,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from pallasite.model.compression.network import AdjustedOps, Network, Windows
 from pallasite.model.compression.rounding import moments_of, round_matrix
 from pallasite.model.matrix import Matrix
+from pallasite.model.ops.batch import Batch
 from pallasite.model.ops.reference import Activation, Ops
 from pallasite.model.quantize import head_importance, quantize
 from pallasite.model.weights import Name, WeightFormats
@@ -68,12 +69,12 @@ class _SideBySide(Ops):
         self,
         x: Float[Array, "tokens inputs"],
         matrix: Matrix,
-        live_rows: Int[Array, "1"],
+        batch: Batch,
         bias: Float[Array, "outputs"] | None = None,
         activation: Activation | None = None,
     ) -> Float[Array, "tokens _outputs"]:
         with jax.disable_jit(False):
-            return _both_products(self.dense, x, (matrix, self.round(matrix, x)), live_rows, bias, activation)
+            return _both_products(self.dense, x, (matrix, self.round(matrix, x)), batch, bias, activation)
 
 
 @partial(jax.jit, static_argnums=(0, 5))
@@ -81,12 +82,12 @@ def _both_products(
     ops: AdjustedOps,
     x: Float[Array, "tokens inputs"],
     matrices: tuple[Matrix, Matrix],
-    live_rows: Int[Array, "1"],
+    batch: Batch,
     bias: Float[Array, "outputs"] | None,
     activation: Activation | None,
 ) -> Float[Array, "tokens _outputs"]:
     def multiply(half: tuple[Array, Array]) -> Float[Array, "windows length _outputs"]:
-        return jax.lax.map(lambda rows: ops.linear(rows, Matrix.of(half[1]), live_rows, bias, activation), half[0])
+        return jax.lax.map(lambda rows: ops.linear(rows, Matrix.of(half[1]), batch, bias, activation), half[0])
 
     weights = jax.numpy.stack([matrix.dequantize("float32") for matrix in matrices])
     return jax.lax.map(multiply, (x.reshape(2, -1, ops.length, x.shape[1]), weights)).reshape(len(x), -1)

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 from pallasite.model.config import ModelConfig
 from pallasite.model.decoder import Decoder
 from pallasite.model.matrix import Matrix
+from pallasite.model.ops.batch import RowBatch
 from pallasite.model.ops.dense import DenseOps
 from pallasite.model.ops.reference import Ops
 from pallasite.model.weights import Name, Weights
@@ -61,7 +62,7 @@ class Network:
 
     def log_probabilities(self, windows: Windows) -> Float[Array, "tokens vocab"]:
         decoder, ops = self._decoder(), AdjustedOps(length=windows.shape[1])
-        return jax.nn.log_softmax(decoder.logits(ops, decoder.on_windows(ops, windows), jnp.array([windows.size])))
+        return jax.nn.log_softmax(decoder.logits(ops, decoder.on_windows(ops, windows), RowBatch.of(windows.size)))
 
     def _decoder(self) -> Decoder:
         return Decoder(Weights.given(self.tensors), self.config)

@@ -10,8 +10,9 @@ from jaxtyping import Array, Float, Int
 
 from pallasite.cpu_kernels import calls, panels
 from pallasite.cpu_kernels.library import Library
-from pallasite.model.attention import CACHE_DTYPES, LARGEST_CACHE_CODE, AttentionSpec, FlatBatch, KVPages, Rotation
+from pallasite.model.attention import CACHE_DTYPES, LARGEST_CACHE_CODE, AttentionSpec, KVPages, Rotation
 from pallasite.model.matrix import Matrix
+from pallasite.model.ops.batch import Batch, ExpertBatch, FlatBatch
 from pallasite.model.ops.reference import Activation, Ops
 
 CODE_TYPES = {**CACHE_DTYPES, "int4": np.uint8}
@@ -67,9 +68,9 @@ class CpuOps(Ops):
         bias: Float[Array, "*heads width"] | None,
         eps: float,
         centered: bool,
-        live_rows: Int[Array, "1"],
+        batch: Batch,
     ) -> Float[Array, "tokens *heads width"]:
-        return calls.norm(self.library, x, live_rows, scale, bias, eps, centered)
+        return calls.norm(self.library, x, batch.live_rows, scale, bias, eps, centered)
 
     def add_norm(
         self,
@@ -79,30 +80,31 @@ class CpuOps(Ops):
         bias: Float[Array, "width"] | None,
         eps: float,
         centered: bool,
-        live_rows: Int[Array, "1"],
+        batch: Batch,
     ) -> tuple[Float[Array, "tokens width"], Float[Array, "tokens width"]]:
-        return calls.add_norm(self.library, x, update, live_rows, scale, bias, eps, centered)
+        return calls.add_norm(self.library, x, update, batch.live_rows, scale, bias, eps, centered)
 
     def linear(
         self,
         x: Float[Array, "tokens inputs"],
         matrix: Matrix,
-        live_rows: Int[Array, "1"],
+        batch: Batch,
         bias: Float[Array, "outputs"] | None = None,
         activation: Activation | None = None,
     ) -> Float[Array, "tokens _outputs"]:
-        y = calls.matmul(self.library, x, live_rows, matrix.codes, bias, matrix.format, matrix.shape[-2])
-        return self.activate(y, activation, live_rows) if activation else y
+        y = calls.matmul(self.library, x, batch.live_rows, matrix.codes, bias, matrix.format, matrix.shape[-2])
+        return self.activate(y, activation, batch) if activation else y
 
     def grouped_linear(
-        self, x: Float[Array, "rows inputs"], matrices: Matrix, group_sizes: Int[Array, "experts"]
+        self, x: Float[Array, "rows inputs"], matrices: Matrix, batch: ExpertBatch
     ) -> Float[Array, "rows outputs"]:
-        return calls.grouped_matmul(self.library, x, group_sizes, matrices.codes, matrices.format, matrices.shape[-2])
+        outputs = matrices.shape[-2]
+        return calls.grouped_matmul(self.library, x, batch.group_sizes, matrices.codes, matrices.format, outputs)
 
     def activate(
-        self, y: Float[Array, "tokens outputs"], activation: Activation, live_rows: Int[Array, "1"]
+        self, y: Float[Array, "tokens outputs"], activation: Activation, batch: Batch
     ) -> Float[Array, "tokens _outputs"]:
-        return calls.activate(self.library, y, live_rows, *activation)
+        return calls.activate(self.library, y, batch.live_rows, *activation)
 
     def attention(
         self,

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from pallasite.model.attention import AttentionSpec, FlatBatch, KVPages, Rotation
+from pallasite.model.attention import AttentionSpec, KVPages, Rotation
+from pallasite.model.ops.batch import FlatBatch
 from pallasite.model.ops.reference import Ops, total
 from pallasite.model.ops.reference_attention import MASKED, adjust_scores, rotate, split_heads
 

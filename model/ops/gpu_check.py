@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from pallasite.model.attention import CACHE_DTYPES, LARGEST_CACHE_CODE, AttentionSpec, FlatBatch, KVPages, Rotation
+from pallasite.model.attention import CACHE_DTYPES, LARGEST_CACHE_CODE, AttentionSpec, KVPages, Rotation
 from pallasite.model.matrix import FLOAT_FORMATS, GROUP, Matrix
+from pallasite.model.ops.batch import ExpertBatch, FlatBatch, RowBatch
 from pallasite.model.ops.reference import Activation, Ops
 
 # The largest error of a row, relative to its size: a few roundings of the activations' dtype.
@@ -57,10 +58,11 @@ def linear_error(
     x = rng.standard_normal((rows, shape[1])).astype(jnp.dtype(ops.dtype))
     x[live:] = np.nan
     bias = rng.standard_normal(shape[0], np.float32) if biased else None
-    packed, live_rows = jax.block_until_ready(ops.pack(matrix)), np.array([live], np.int32)
-    got = jax.jit(ops.linear, static_argnums=4)(x, packed, live_rows, bias, activation)
+    packed = jax.block_until_ready(ops.pack(matrix))
+    batch = jax.device_get(RowBatch.of(live))
+    got = jax.jit(ops.linear, static_argnums=4)(x, packed, batch, bias, activation)
     with jax.default_device(_host()):
-        expected = jax.jit(Ops().linear, static_argnums=4)(x, matrix, live_rows, bias, activation)
+        expected = jax.jit(Ops().linear, static_argnums=4)(x, matrix, batch, bias, activation)
     return row_error(np.asarray(got)[:live], np.asarray(expected)[:live])
 
 
@@ -69,7 +71,7 @@ def norm_error(ops: Ops, width: int = 200, centered: bool = False) -> float:
     (scale, bias, _), x, *parts = np.random.default_rng(width).normal(1, 1, (4, 3, width)).astype(np.float32)
 
     def run(ops: Ops, x: jax.Array, parts: jax.Array, scale: jax.Array, bias: jax.Array | None) -> jax.Array:
-        rest = (scale, bias, 1e-5, centered, jnp.array([3]))
+        rest = (scale, bias, 1e-5, centered, RowBatch.of(3))
         return jnp.stack([ops.norm(x, *rest), *ops.add_norm(x, parts, *rest)], dtype=jnp.float32)
 
     inputs = (x, np.array(parts), scale, bias if centered else None)
@@ -81,9 +83,11 @@ def norm_error(ops: Ops, width: int = 200, centered: bool = False) -> float:
 def experts_error(ops: Ops, format: str, sizes: Sequence[int], shape: tuple[int, int]) -> float:
     matrices, live = random_matrix((len(sizes), *shape), format), sum(sizes)
     x = np.random.default_rng(0).standard_normal((live + 3, shape[1])).astype(jnp.dtype(ops.dtype))
-    got = jax.jit(ops.grouped_linear)(x, ops.pack(matrices), np.array(sizes, np.int32))
+    group_sizes: Any = np.array(sizes, np.int32)
+    batch = ExpertBatch.of(group_sizes)
+    got = jax.jit(ops.grouped_linear)(x, ops.pack(matrices), batch)
     with jax.default_device(_host()):
-        expected = jax.jit(Ops().grouped_linear)(x, matrices, np.array(sizes, np.int32))
+        expected = jax.jit(Ops().grouped_linear)(x, matrices, batch)
     return row_error(np.asarray(got)[:live], np.asarray(expected)[:live])
 
 

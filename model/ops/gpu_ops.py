@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from pallasite.model.attention import AttentionSpec, FlatBatch, KVPages, Rotation
+from pallasite.model.attention import AttentionSpec, KVPages, Rotation
 from pallasite.model.matrix import QUANTIZED_FORMATS, Matrix
+from pallasite.model.ops.batch import Batch, ExpertBatch, FlatBatch
 from pallasite.model.ops.reference import Activation, Ops
 from pallasite.pallas_kernels import packing
 from pallasite.pallas_kernels.activation import FUNCTIONS
@@ -75,10 +76,10 @@ class GpuOps(Ops):
         bias: Float[Array, "*heads width"] | None,
         eps: float,
         centered: bool,
-        live_rows: Int[Array, "1"],
+        batch: Batch,
     ) -> Float[Array, "tokens *heads width"]:
         if x.ndim > 2 or "triton" not in self.matmul_backends:
-            return super().norm(x, scale, bias, eps, centered, live_rows)
+            return super().norm(x, scale, bias, eps, centered, batch)
         return triton_norm.norm(
             x, None, scale, bias, eps=eps, centered=centered, dtype=self.dtype, target=self._target
         )[1]
@@ -91,10 +92,10 @@ class GpuOps(Ops):
         bias: Float[Array, "width"] | None,
         eps: float,
         centered: bool,
-        live_rows: Int[Array, "1"],
+        batch: Batch,
     ) -> tuple[Float[Array, "tokens width"], Float[Array, "tokens width"]]:
         if "triton" not in self.matmul_backends:
-            return super().add_norm(x, update, scale, bias, eps, centered, live_rows)
+            return super().add_norm(x, update, scale, bias, eps, centered, batch)
         parts = update.reshape(-1, *x.shape)
         return triton_norm.norm(
             x, parts, scale, bias, eps=eps, centered=centered, dtype=self.dtype, target=self._target
@@ -104,28 +105,28 @@ class GpuOps(Ops):
         self,
         x: Float[Array, "tokens inputs"],
         matrix: Matrix,
-        live_rows: Int[Array, "1"],
+        batch: Batch,
         bias: Float[Array, "outputs"] | None = None,
         activation: Activation | None = None,
     ) -> Float[Array, "tokens _outputs"]:
-        parts = self._parts(x, matrix, live_rows, bias, activation)
+        parts = self._parts(x, matrix, batch, bias, activation)
         return reduce(jnp.add, list(parts))  # unlike a reduction, additions fuse into whatever reads them
 
     def linear_parts(
         self,
         x: Float[Array, "tokens inputs"],
         matrix: Matrix,
-        live_rows: Int[Array, "1"],
+        batch: Batch,
         bias: Float[Array, "outputs"] | None = None,
     ) -> Float[Array, "*parts tokens outputs"]:
-        parts = self._parts(x, matrix, live_rows, bias, None)
+        parts = self._parts(x, matrix, batch, bias, None)
         return parts[0] if len(parts) == 1 else parts
 
     def _parts(
         self,
         x: Float[Array, "tokens inputs"],
         matrix: Matrix,
-        live_rows: Int[Array, "1"],
+        batch: Batch,
         bias: Float[Array, "outputs"] | None,
         activation: Activation | None,
     ) -> Float[Array, "parts tokens _outputs"]:
@@ -134,28 +135,30 @@ class GpuOps(Ops):
         rule = self._matmul_rule(len(x), matrix, gated)
         if rule is None:
             x, matrix = self._expanded(x, matrix)
-            return super().linear(x, matrix, live_rows, bias, activation)[None]
+            return super().linear(x, matrix, batch, bias, activation)[None]
         if activation and not (rule.tile.fuses_activation and activation.function in FUNCTIONS):
-            return self.activate(self.linear(x, matrix, live_rows, bias), activation, live_rows)[None]
+            return self.activate(self.linear(x, matrix, batch, bias), activation, batch)[None]
         tile = self._fit_matmul(rule.tile, matrix.format, gated)
         options: Any = {"format": matrix.format, "activation": activation, "tile": tile, "target": self._target}
         if rule.backend == "mosaic":
             from pallasite.pallas_kernels.mosaic.matmul import matmul
 
             return matmul(x, _weights(matrix), bias, **options)
-        return triton_matmul.matmul(x, _weights(matrix), bias, live_rows, **options)
+        return triton_matmul.matmul(x, _weights(matrix), bias, batch.live_rows, **options)
 
     def grouped_linear(
-        self, x: Float[Array, "rows inputs"], matrices: Matrix, group_sizes: Int[Array, "experts"]
+        self, x: Float[Array, "rows inputs"], matrices: Matrix, batch: ExpertBatch
     ) -> Float[Array, "rows outputs"]:
         if not self.matmul_backends:
-            return super().grouped_linear(x, matrices, group_sizes)
+            return super().grouped_linear(x, matrices, batch)
         few, many = self.generation.experts
-        tile = self._fit_matmul(few if len(x) <= few.rows * len(group_sizes) else many, matrices.format, gated=False)
+        tile = self._fit_matmul(
+            few if len(x) <= few.rows * len(batch.group_sizes) else many, matrices.format, gated=False
+        )
         return triton_matmul.grouped_matmul(
             x.astype(self.dtype),
             _weights(matrices),
-            group_sizes,
+            batch.group_sizes,
             format=matrices.format,
             tile=tile,
             target=self._target,

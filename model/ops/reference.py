@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from pallasite.model.attention import CACHE_DTYPES, LARGEST_CACHE_CODE, AttentionSpec, FlatBatch, KVPages, Rotation
+from pallasite.model.attention import CACHE_DTYPES, LARGEST_CACHE_CODE, AttentionSpec, KVPages, Rotation
 from pallasite.model.matrix import Matrix
+from pallasite.model.ops.batch import Batch, ExpertBatch, FlatBatch
 from pallasite.model.ops.reference_attention import attend, rotate, split_heads, write_pages
 from pallasite.sharding.collectives import TensorAxis
 
@@ -34,7 +35,7 @@ def total(parts: Float[Array, "*parts tokens outputs"]) -> Float[Array, "tokens 
 
 @dataclass(frozen=True)
 class Ops:
-    """The one door to the kernels. Rows from `live_rows` on are padding: they may hold, and yield, anything."""
+    """The one door to the kernels. Each op is handed the `Batch` that its rows belong to."""
 
     dtype: str = "float32"  # of activations; the residual stream and all sums are float32
     axis: TensorAxis = field(default=TensorAxis(), kw_only=True)
@@ -82,7 +83,7 @@ class Ops:
         bias: Float[Array, "*heads width"] | None,
         eps: float,
         centered: bool,
-        live_rows: Int[Array, "1"],
+        batch: Batch,
     ) -> Float[Array, "tokens *heads width"]:
         """RMS norm, or layer norm if `centered`."""
         wide = x.astype(jnp.float32)  # squares overflow float16
@@ -99,44 +100,44 @@ class Ops:
         bias: Float[Array, "width"] | None,
         eps: float,
         centered: bool,
-        live_rows: Int[Array, "1"],
+        batch: Batch,
     ) -> tuple[Float[Array, "tokens width"], Float[Array, "tokens width"]]:
         """The residual stream with `update` added, and its norm."""
         x += total(update)
-        return x, self.norm(x, scale, bias, eps, centered, live_rows)
+        return x, self.norm(x, scale, bias, eps, centered, batch)
 
     def linear(
         self,
         x: Float[Array, "tokens inputs"],
         matrix: Matrix,
-        live_rows: Int[Array, "1"],
+        batch: Batch,
         bias: Float[Array, "outputs"] | None = None,
         activation: Activation | None = None,
     ) -> Float[Array, "tokens _outputs"]:
         """`activation(x @ matrix.T + bias)`: in the activations' dtype if activated, else in float32."""
         y = self._product(x, matrix)
         y = y if bias is None else y + bias
-        return self.activate(y, activation, live_rows) if activation else y
+        return self.activate(y, activation, batch) if activation else y
 
     def linear_parts(
         self,
         x: Float[Array, "tokens inputs"],
         matrix: Matrix,
-        live_rows: Int[Array, "1"],
+        batch: Batch,
         bias: Float[Array, "outputs"] | None = None,
     ) -> Float[Array, "*parts tokens outputs"]:
         """`linear`, for `add_norm` or `attention` to read: a kernel may leave them its partial sums to add up."""
-        return self.linear(x, matrix, live_rows, bias)
+        return self.linear(x, matrix, batch, bias)
 
     def all_reduce(self, parts: Float[Array, "*parts tokens width"]) -> Float[Array, "*_parts tokens width"]:
         """Add up what the tensor-parallel devices made of their shares of a matrix's inputs."""
         return self.axis.sum(total(parts)) if self.axis.size > 1 else parts
 
     def grouped_linear(
-        self, x: Float[Array, "rows inputs"], matrices: Matrix, group_sizes: Int[Array, "experts"]
+        self, x: Float[Array, "rows inputs"], matrices: Matrix, batch: ExpertBatch
     ) -> Float[Array, "rows outputs"]:
         """Multiply each run of rows by its own expert's matrix, in float32. Experts with no rows are not read."""
-        ends, rows = jnp.cumsum(group_sizes), len(x)
+        ends, rows = jnp.cumsum(batch.group_sizes), len(x)
         tile = min(rows, 128)
         padded = jnp.pad(x, ((0, tile), (0, 0)))
 
@@ -152,7 +153,7 @@ class Ops:
         return lax.while_loop(lambda state: state[0] < ends[-1], add_tile, (jnp.int32(0), out))[1][:rows]
 
     def activate(
-        self, y: Float[Array, "tokens outputs"], activation: Activation, live_rows: Int[Array, "1"]
+        self, y: Float[Array, "tokens outputs"], activation: Activation, batch: Batch
     ) -> Float[Array, "tokens _outputs"]:
         function = NONLINEARITIES[activation.function]
         if not activation.gated:

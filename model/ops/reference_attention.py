@@ -5,7 +5,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from pallasite.model.attention import LARGEST_CACHE_CODE, AttentionSpec, FlatBatch, KVPages, Rotation
+from pallasite.model.attention import LARGEST_CACHE_CODE, AttentionSpec, KVPages, Rotation
+from pallasite.model.ops.batch import FlatBatch
 
 KEYS_AT_ONCE = 256
 PREFILL_TILE = 128

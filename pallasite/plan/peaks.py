@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallasite.model.matrix import QUANTIZED_FORMATS, Matrix
+from pallasite.model.ops.batch import RowBatch
 from pallasite.model.ops.choice import Types, choose_ops
 from pallasite.model.ops.reference import Ops
 from pallasite.model.quantize import quantize
@@ -57,8 +58,8 @@ def _cpu_ops() -> Ops:
 
 
 def _product_seconds(ops: Ops, rows: int, matrices: list[Matrix]) -> float:
-    x, live_rows = jnp.asarray(_noise(rows, matrices[0].shape[1])), jnp.array([rows], jnp.int32)
-    products = jax.jit(lambda x, matrices: [ops.linear(x, matrix, live_rows) for matrix in matrices])
+    x, batch = jnp.asarray(_noise(rows, matrices[0].shape[1])), RowBatch.of(rows)
+    products = jax.jit(lambda x, matrices: [ops.linear(x, matrix, batch) for matrix in matrices])
     return _least_seconds(lambda: products(x, matrices))
 
 

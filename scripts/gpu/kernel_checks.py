@@ -11,6 +11,7 @@ import numpy as np
 from workers import Job
 
 from pallasite.model.attention import AttentionSpec
+from pallasite.model.ops.batch import RowBatch
 from pallasite.model.ops.gpu_check import (
     TOLERANCES,
     attention_error,
@@ -79,7 +80,7 @@ def _far_pages_error(ops: GpuOps, cache_dtype: str, gibibytes: int) -> float:
 def _overlap_error(ops: GpuOps, format: str) -> float:
     """A long chain, against the same kernels run strictly in turn: one that starts early must not read early."""
     serial = replace(ops, generation=replace(ops.generation, target=ops.generation.target._replace(overlap=False)))
-    matrix, live = ops.pack(random_matrix((2048, 2048), format)), jnp.array([1])
+    matrix, live = ops.pack(random_matrix((2048, 2048), format)), RowBatch.of(1)
 
     @partial(jax.jit, static_argnums=0)
     def chain(ops: Ops, x: jax.Array, matrix: Any) -> jax.Array:

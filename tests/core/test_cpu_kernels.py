@@ -7,8 +7,9 @@ import pytest
 from scipy import special
 
 from pallasite.cpu_kernels import library
-from pallasite.model.attention import AttentionSpec, FlatBatch, Rotation
+from pallasite.model.attention import AttentionSpec, Rotation
 from pallasite.model.matrix import FLOAT_FORMATS, QUANTIZED_FORMATS, Matrix
+from pallasite.model.ops.batch import ExpertBatch, FlatBatch, RowBatch
 from pallasite.model.ops.cpu import CpuOps
 from pallasite.model.ops.plain_cpu import PlainCpuOps
 from pallasite.model.ops.reference import Activation, Ops
@@ -28,7 +29,7 @@ def matrix_in(format, *shape):
 
 
 def live(count):
-    return np.array([count], np.int32)
+    return RowBatch.of(count)
 
 
 def as_the_kernel_reads(x, ops, format):
@@ -81,7 +82,7 @@ def test_each_run_of_rows_meets_its_own_expert(name, format):
     ops, matrices, x, sizes = ALL_OPS[name], matrix_in(format, 4, 45, 72), normal(24, 72), np.array([3, 0, 17, 1], "i")
     weights = np.asarray(matrices.dequantize("float32"))[np.repeat(np.arange(4), sizes)]
     expected = np.einsum("ri,roi->ro", as_the_kernel_reads(x, ops, format)[:21].astype(float), weights)
-    result = jax.jit(ops.grouped_linear)(x, ops.pack(matrices), sizes)
+    result = jax.jit(ops.grouped_linear)(x, ops.pack(matrices), ExpertBatch.of(sizes))
     np.testing.assert_allclose(np.asarray(result)[:21], expected, atol=1e-4)
 
 

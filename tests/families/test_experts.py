@@ -5,20 +5,21 @@ from families import cases
 
 from pallasite.model.config import ExpertsConfig
 from pallasite.model.loading import Blueprint
+from pallasite.model.ops.batch import RowBatch
 from pallasite.model.routing import route
 from pallasite.sharding.mesh import DeviceGroup
 
-run_block = jax.jit(lambda block, ops, x, live: block(ops, x, live), static_argnums=1)
+run_block = jax.jit(lambda block, ops, x, batch: block(ops, x, batch), static_argnums=1)
 
 
 def padded(x, rows):
-    return np.concatenate([x, np.full((rows - len(x), x.shape[1]), np.nan, np.float32)]), np.int32([len(x)])
+    return np.concatenate([x, np.full((rows - len(x), x.shape[1]), np.nan, np.float32)]), RowBatch.of(len(x))
 
 
 def test_padding_goes_to_no_expert():
-    logits, live = padded(np.float32([[0, 3, 1, 2], [5, 4, 0, 0]]), rows=5)
-    routes = jax.jit(route, static_argnums=2)(logits, live, ExpertsConfig(count=4, active=2, width=8))
-    assert routes.group_sizes.tolist() == [1, 2, 0, 1]
+    logits, batch = padded(np.float32([[0, 3, 1, 2], [5, 4, 0, 0]]), rows=5)
+    routes = jax.jit(route, static_argnums=2)(logits, batch, ExpertsConfig(count=4, active=2, width=8))
+    assert routes.batch.group_sizes.tolist() == [1, 2, 0, 1]
     assert routes.tokens[:4].tolist() == [1, 0, 1, 0]
 
 

@@ -1,0 +1,49 @@
+"""The value that tells an op what its rows are. Whatever varies by row or by sequence is a field here.
+
+Every batch is padded to a bucket. Rows from `live_rows` on are padding: they may hold, and yield, anything.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+
+class FlatBatch(NamedTuple):
+    """The tokens of many sequences, laid end to end. Padding tokens and empty sequences follow the live ones."""
+
+    positions: Int[Array, "tokens"]
+    sequence_ids: Int[Array, "tokens"]  # 0 for padding
+    token_pages: Int[Array, "tokens"]  # the page that takes each token's key and value; -1 for padding
+    query_starts: Int[Array, "sequences+1"]  # sequence s owns rows query_starts[s] to query_starts[s + 1]
+    context_lengths: Int[Array, "sequences"]  # this step's tokens included
+    # Entries past the context or wholly behind the window are valid ids of pages that hold anything, even NaN.
+    page_table: Int[Array, "sequences max_pages"]
+
+    @property
+    def live_rows(self) -> Int[Array, "1"]:
+        return self.query_starts[-1:]
+
+
+class RowBatch(NamedTuple):
+    """Rows that stand alone, such as those whose logits are wanted."""
+
+    live_rows: Int[Array, "1"]
+
+    @classmethod
+    def of(cls, live_rows: Int[Array, ""] | int) -> "RowBatch":
+        return cls(jnp.array([live_rows], jnp.int32))
+
+
+class ExpertBatch(NamedTuple):
+    """A row for each expert that each token chose, sorted by expert."""
+
+    live_rows: Int[Array, "1"]
+    group_sizes: Int[Array, "experts"]  # how many rows each expert has
+
+    @classmethod
+    def of(cls, group_sizes: Int[Array, "experts"]) -> "ExpertBatch":
+        return cls(group_sizes.sum(keepdims=True, dtype=group_sizes.dtype), group_sizes)
+
+
+Batch = FlatBatch | RowBatch | ExpertBatch
