@@ -1,9 +1,15 @@
-"""Turning tokens into text as they arrive, and watching that text for stop strings."""
+"""Turning tokens into text as they arrive."""
 
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pallasite.runtime.tokenizer import Tokenizer
 
 UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character decode to
 PROMPT_CONTEXT = 8
+MAX_CHARACTER_TOKENS = 4  # a character has at most four bytes
+MAX_WINDOW = 24
 
 
 class Detokenizer:
@@ -30,25 +36,36 @@ class Detokenizer:
         if new and whole == text:
             self._window = self._window[self._recent :]
             self._recent, self._shown = len(self._window), len(self._decode(self._window))
+        elif not new and not self._decode([token, token]):  # twice, because a space at the very start is stripped
+            self._window.pop()  # a skipped special token has no effect on its neighbours
+        elif len(self._window) > MAX_WINDOW:
+            new += self._shorten_window(text)
         return new
 
     def flush(self) -> str:
         """What is left when no more tokens will come."""
         return self._decode(self._window)[self._shown :]
 
+    def _shorten_window(self, text: str) -> str:
+        """Slide a window whose text never ends in a whole character. Returns the broken ones that are now final."""
+        last_cut = len(self._window) - MAX_CHARACTER_TOKENS
+        cuts = range(last_cut - MAX_CHARACTER_TOKENS, last_cut)
+        # A cut inside a character turns a whole run of SentencePiece byte tokens into one replacement for each byte.
+        cut = min(cuts, key=lambda cut: len(self._decode(self._window[:cut])))
+        final = text[self._shown : len(self._decode(self._window[:cut]))]
+        unshown = len(text) - self._shown - len(final)
+        self._window, self._recent = self._window[cut:], 0
+        self._shown = max(0, len(self._decode(self._window)) - unshown)
+        return final
 
-def find_stop(text: str, new_from: int, stops: Sequence[str]) -> tuple[int, str] | None:
-    """Where the first stop string to be completed by the new text begins, and which it is."""
-    found = [(at, stop) for stop in stops if (at := text.find(stop, max(0, new_from - len(stop) + 1))) >= 0]
-    return min(found, key=lambda match: (match[0] + len(match[1]), match[0]), default=None)
+
+def token_text(tokenizer: "Tokenizer", token: int) -> str:
+    """How a token reads in the middle of a text. Decoded alone, it would lose SentencePiece's leading space."""
+    alone = tokenizer.decode([token])
+    return alone if UNFINISHED in alone else tokenizer.token_bytes(token).decode()
 
 
-def safe_length(text: str, stops: Sequence[str]) -> int:
-    """How much of the text can no longer turn out to be part of a stop string."""
-    safe = len(text)
-    for stop in stops:
-        at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-        while 0 <= at < safe and not stop.startswith(text[at:]):
-            at = text.find(stop[0], at + 1)
-        safe = min(safe, at) if at >= 0 else safe
-    return safe
+def skipped_spelling(tokenizer: "Tokenizer", token: int) -> str:
+    """What `skip_special_tokens` leaves out of the text for this token: nothing, unless it is a special one."""
+    is_skipped = not tokenizer.decode([token, token], skip_special_tokens=True)
+    return tokenizer.decode([token]) if is_skipped else ""

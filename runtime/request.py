@@ -5,9 +5,10 @@ import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from pallasite.runtime.detokenizer import Detokenizer, find_stop, safe_length
+from pallasite.runtime.detokenizer import Detokenizer, skipped_spelling, token_text
 from pallasite.runtime.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
 from pallasite.runtime.probes import Probe
+from pallasite.runtime.requests.stop_strings import StopMatch, StopStrings
 from pallasite.runtime.sampler import Sampled
 from pallasite.runtime.sampling_params import SamplingParams
 from pallasite.runtime.sequence import Sequence
@@ -46,6 +47,10 @@ class Sample(Sequence):
     def _detokenizer(self) -> Detokenizer:
         decode = functools.partial(self.tokenizer.decode, skip_special_tokens=self.params.skip_special_tokens)
         return Detokenizer(decode, self.token_ids[: self.prompt_length])
+
+    @functools.cached_property
+    def _stop_strings(self) -> StopStrings:
+        return StopStrings(self.params.stop_strings)
 
     @property
     def generated(self) -> int:
@@ -86,7 +91,7 @@ class Sample(Sequence):
 
     def output(self, text_from: int = 0, tokens_from: int = 0) -> CompletionOutput:
         """What has been generated, or what is new since an earlier look. It never shows part of a stop string."""
-        end = len(self.text) if self.finish_reason else safe_length(self.text, self.params.stop_strings)
+        end = self._stop_strings.safe_length if self.params.stop and not self.finish_reason else len(self.text)
         token_ids = self.token_ids[self.prompt_length + tokens_from :]
         logprobs, total = None, None
         if self.params.logprobs is not None:
@@ -114,17 +119,22 @@ class Sample(Sequence):
             self.finish_reason = "length" if len(self.token_ids) == self.final_length else None
         if self.finish_reason:
             self.text += self._detokenizer.flush()
-        if self.params.stop and self.generated > self.params.min_tokens:
-            self._cut_at_stop(new_from)
+        match = self._find_stop(token, self.text[new_from:]) if self.params.stop else None
+        if match and self.generated > self.params.min_tokens:
+            self.text, self.finish_reason, self.stop_reason = self.text[: match.start], "stop", match.stop
 
-    def _cut_at_stop(self, new_from: int) -> None:
-        if found := find_stop(self.text, new_from, self.params.stop_strings):
-            self.text, self.finish_reason, self.stop_reason = self.text[: found[0]], "stop", found[1]
+    def _find_stop(self, token: int, new_text: str) -> StopMatch | None:
+        """Called for every token, also below `min_tokens`, because a stop string may begin there."""
+        match = self._stop_strings.add_text(new_text)
+        if new_text or not self.params.skip_special_tokens or token in self.stop_token_ids:
+            return match
+        spelling = skipped_spelling(self.tokenizer, token)
+        return self._stop_strings.add_skipped_token(spelling) if spelling else None
 
     def _logprobs(self, sampled: Sampled, count: int) -> dict[int, Logprob]:
         ranked = {sampled.token: (sampled.logprob, sampled.rank)}
         ranked |= {token: (value, rank) for rank, (token, value) in enumerate(sampled.top[:count], 1)}
-        return {token: Logprob(*entry, self.tokenizer.decode([token])) for token, entry in ranked.items()}
+        return {token: Logprob(*entry, token_text(self.tokenizer, token)) for token, entry in ranked.items()}
 
 
 @dataclass(eq=False)

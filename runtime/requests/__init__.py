@@ -1,0 +1,1 @@
+"""Requests: their admission, when they stop, and their results."""
