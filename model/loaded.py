@@ -12,7 +12,7 @@ from pallasite.model.config import ModelConfig
 from pallasite.model.decoder import Decoder
 from pallasite.model.matrix import Matrix
 from pallasite.model.ops.reference import Ops
-from pallasite.model.partition import TensorCut, shard_spec
+from pallasite.model.partition import TensorCut, shard_config, shard_spec
 from pallasite.model.weights import Loader, Name, Source, WeightFormats, Weights
 from pallasite.sharding.mesh import DeviceGroup
 
@@ -39,6 +39,11 @@ class Model:
     ops: Ops
     formats: WeightFormats
     cache_dtype: str
+
+    @property
+    def device_config(self) -> ModelConfig:
+        """The sizes of what one tensor-parallel device holds, padding included."""
+        return shard_config(self.config, self.ops.axis.size)
 
     @property
     def decoder(self) -> Decoder:

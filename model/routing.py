@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from pallasite.model.config import ExpertsConfig
 from pallasite.model.ops.batch import Batch, ExpertBatch
+from pallasite.model.ops.fixed_order import exp, row_sums
 
 
 class Routes(NamedTuple):
@@ -29,27 +30,10 @@ class Routes(NamedTuple):
 
 def route(logits: Float[Array, "tokens experts"], batch: Batch, config: ExpertsConfig) -> Routes:
     best, chosen = lax.top_k(logits, config.active)
-    odds = _exp(best - best[:, :1])
-    shares = odds / row_sums(odds if config.renormalized else _exp(logits - best[:, :1]))
+    odds = exp(best - best[:, :1])
+    shares = odds / row_sums(odds if config.renormalized else exp(logits - best[:, :1]))
     experts = jnp.where(jnp.arange(len(logits))[:, None] < batch.live_rows, chosen, config.count).ravel()
     order = jnp.argsort(experts)
     group_sizes = (experts == jnp.arange(config.count)[:, None]).sum(1)
     expert_batch = ExpertBatch(batch.live_rows * config.active, group_sizes)
     return Routes(order // config.active, expert_batch, jnp.argsort(order).reshape(chosen.shape), shares)
-
-
-def _exp(x: Float[Array, "tokens terms"]) -> Float[Array, "tokens terms"]:
-    """On a CPU, XLA rounds the exponentials of a short or fused loop differently, so they get whole vectors alone."""
-
-    def in_whole_vectors(x: Float[Array, "tokens terms"]) -> Float[Array, "tokens terms"]:
-        padded = lax.optimization_barrier(jnp.pad(x.ravel(), (0, -x.size % 64)))
-        return lax.optimization_barrier(jnp.exp(padded))[: x.size].reshape(x.shape)
-
-    return lax.platform_dependent(x, cpu=in_whole_vectors, default=jnp.exp)
-
-
-def row_sums(x: Float[Array, "tokens terms"]) -> Float[Array, "tokens 1"]:
-    while x.shape[1] > 1:
-        left, right = jnp.split(jnp.pad(x, ((0, 0), (0, x.shape[1] % 2))), 2, axis=1)
-        x = left + right
-    return x

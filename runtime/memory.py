@@ -10,7 +10,6 @@ import psutil
 
 from pallasite.model.errors import OptionError
 from pallasite.model.loaded import Model
-from pallasite.model.partition import shard_config
 from pallasite.runtime.options import EngineOptions
 from pallasite.runtime.programs import MOST_LOGIT_ROWS, geometry_of
 
@@ -67,7 +66,7 @@ def page_bytes(model: Model, stage: int = 0) -> int:
 
 def working_bytes(model: Model, tokens: int, slots: int, length: int) -> int:
     """A generous bound on what a step needs on each device, beside the weights and the pool."""
-    config = shard_config(model.config, model.ops.axis.size)
+    config = model.device_config
     activations = tokens * (4 * config.mlp_width + 12 * config.width)
     sampling = min(tokens, MOST_LOGIT_ROWS) * (6 * model.config.vocab_size + 3 * length) + 2 * slots * length
     expanded_matrix = max(config.vocab_size, 2 * config.mlp_width) * config.width // 2
@@ -109,4 +108,8 @@ def _pages_on(
         return pages
     from pallasite.model.ops.gpu_ops import addressable  # Pallas is slow to import
 
-    return addressable(pages, jax.eval_shape(lambda: model.new_pool(1))[0])
+    pool = jax.eval_shape(lambda: model.new_pool(1, residents[0][1]))
+    # Smallest pages first: a count lowered for them may bring an array of larger ones into the range that overflows.
+    for array in sorted(pool, key=lambda array: array.keys.size):
+        pages = addressable(pages, array)
+    return pages

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from pallasite.model.routing import row_sums
+from pallasite.model.ops.fixed_order import row_sums
 from pallasite.runtime.sampling_params import MAX_BIASES, MAX_LOGPROBS, MAX_STOPS, SamplingParams
 
 BIAS_ROOM = MAX_BIASES + 2 * MAX_STOPS  # for a request's biases, its stop tokens and the model's
