@@ -153,14 +153,16 @@ class LLM:
     def _run(self, requests: list[Request], use_tqdm: bool) -> None:
         engine, start = self._engine, time.perf_counter()
         samples = [sample for request in requests for sample in request.samples]
-        own, done, tokens = set(samples), 0, 0
+        counted, done, tokens = dict.fromkeys(samples, 0), 0, 0
         try:
             engine.add(requests)
             with progress_bar("Generating", use_tqdm) as progress:
                 for sample in samples:
                     while not sample.finish_reason:
-                        updated = own.intersection(engine.step())
-                        done, tokens = done + sum(bool(s.finish_reason) for s in updated), tokens + len(updated)
+                        for updated in counted.keys() & engine.step():
+                            done += bool(updated.finish_reason)
+                            tokens += updated.generated - counted[updated]
+                            counted[updated] = updated.generated
                         progress(done, len(samples), f"{tokens / (time.perf_counter() - start):.0f} tokens/s")
                     if sample.error:
                         raise sample.error

@@ -123,7 +123,7 @@ def sample(
     tokens = jnp.where(scoring, history[slots, positions + 1], chosen)
     wanted = jnp.where(live, jnp.where(scoring, settings.prompt_logprobs, settings.logprobs), -1)
     no_logprobs = jnp.zeros((len(logits), RESULT_WIDTH - 1), jnp.int32)
-    logprobs = _if_any(wanted >= 0, lambda: _logprobs(logits, tokens, wanted.max()), no_logprobs)
+    logprobs = _if_any(wanted >= 0, lambda: _logprobs(logits, tokens, wanted.max(), samplable), no_logprobs)
     return _results(logits, tokens, logprobs)
 
 
@@ -276,7 +276,9 @@ def _mix(x: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
     return x ^ x >> 16
 
 
-def _logprobs(logits: Logits, tokens: Int[Array, "rows"], count: Int[Array, ""]) -> Int[Array, "rows columns"]:
+def _logprobs(
+    logits: Logits, tokens: Int[Array, "rows"], count: Int[Array, ""], samplable: int
+) -> Int[Array, "rows columns"]:
     """Each token's rank and logprob, then the logprobs and the ids of the `count` likeliest."""
     ids = jnp.arange(logits.shape[1])
     peak = logits.max(-1, keepdims=True)
@@ -289,10 +291,11 @@ def _logprobs(logits: Logits, tokens: Int[Array, "rows"], count: Int[Array, ""])
         return (logits < own) | (logits == own) & (ids > token)
 
     def add_next(place: Int[Array, ""], top: Int[Array, "rows most"]) -> Int[Array, "rows most"]:
-        left = (place == 0) | behind(top[:, place - 1, None])
+        left = (ids < samplable) & ((place == 0) | behind(top[:, place - 1, None]))
         return top.at[:, place].set(_argmax(jnp.where(left, logits, -jnp.inf)))
 
     top = lax.fori_loop(0, count, add_next, jnp.zeros((len(logits), MAX_LOGPROBS), jnp.int32))
     picked = jnp.take_along_axis(logits, jnp.concatenate([tokens[:, None], top], axis=1), 1, mode="clip")
-    rank = (~behind(tokens[:, None])).sum(-1, keepdims=True)
+    ahead = ~behind(tokens[:, None]) & (ids != tokens[:, None])
+    rank = 1 + (ahead & (ids < samplable)).sum(-1, keepdims=True)
     return jnp.concatenate([rank, lax.bitcast_convert_type(picked - peak - log_total, jnp.int32), top], axis=1)

@@ -96,12 +96,18 @@ def test_logprobs_are_taken_before_temperature_bias_and_filters(llm, logprobs):
     params = SamplingParams(max_tokens=1, top_k=1, temperature=0.3, logit_bias={rare: 100}, logprobs=20)
     output = llm.generate(PROMPT, params)[0].outputs[0]
     (step,) = output.logprobs
-    assert output.token_ids == [rare] and output.cumulative_logprob == logprobs[rare] and step[rare].rank >= TOKENS
+    assert output.token_ids == [rare] and output.cumulative_logprob == logprobs[rare] and step[rare].rank == TOKENS
     top = sorted((token for token in step if token != rare), key=lambda token: step[token].rank)
     assert [step[token].rank for token in top] == list(range(1, 21))
-    real = [token for token in top if token < TOKENS]
-    assert real == np.argsort(-logprobs)[: len(real)].tolist()
-    assert [step[token].logprob for token in real] == logprobs[real].tolist()
+    assert top == np.argsort(-logprobs)[:20].tolist()
+    assert [step[token].logprob for token in top] == logprobs[top].tolist()
+
+
+def test_ids_that_the_tokenizer_lacks_are_never_listed_among_the_likeliest(llm):
+    (result,) = llm.generate(random_prompt(30), SamplingParams(max_tokens=10, logprobs=20, prompt_logprobs=20, seed=0))
+    steps = [*result.prompt_logprobs[1:], *result.outputs[0].logprobs]
+    assert max(token for step in steps for token in step) < TOKENS
+    assert all(set(range(1, 21)) <= {entry.rank for entry in step.values()} for step in steps)
 
 
 def test_ids_that_the_tokenizer_lacks_are_never_sampled(llm):
