@@ -19,20 +19,19 @@ from pallasite.runtime.options import EngineOptions
 from pallasite.runtime.probes import Probe, check_processor
 from pallasite.runtime.request import Request, Sample
 from pallasite.runtime.sampling_params import MAX_STOPS, NEUTRAL, SamplingParams
+from pallasite.runtime.text.prompt_limit import PromptLimit
 from pallasite.runtime.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from pallasite.runtime.grammar import GrammarCompiler
 
 Prompt = str | Mapping[str, Any]
-# A text with more characters than this for each token of context is refused without being tokenized.
-MAX_CHARACTERS_A_TOKEN = 128
 
 
 class Admission:
     def __init__(self, folder: Path, model: ModelConfig, context_length: int, options: EngineOptions) -> None:
         self._model, self._one_host, vocab_size = model, options.num_processes == 1, model.vocab_size
-        self.tokenizer = Tokenizer(folder)
+        self.tokenizer = Tokenizer(folder, options.allow_control_tokens)
         self._vocab_size, self._context_length = vocab_size, context_length
         self._prefix_caching = options.enable_prefix_caching
         self._seeds, self._ids = random.Random(options.seed), itertools.count()
@@ -53,13 +52,13 @@ class Admission:
     def request(self, prompt: Prompt, params: SamplingParams, pool_tokens: int, name: str = "the prompt") -> Request:
         if not isinstance(params, SamplingParams):
             raise RequestError(f"sampling settings are a SamplingParams, not {reprlib.repr(params)}")
-        params = replace(params)  # checks settings that were changed after they were made
+        params = params.snapshot()
         text, token_ids = self._read(prompt, name)
         room = self._room(len(token_ids), params, pool_tokens, name)
         self._check_ids(params.stop_token_ids or (), "stop_token_ids")
         self._check_ids(params.logit_bias or (), "logit_bias")
         filled = {key: value for key, value in self._defaults.items() if getattr(params, key) is None}
-        filled["seed"] = self._seeds.getrandbits(63) if params.seed is None else params.seed
+        filled["seed"] = params.seed if params.has_seed else self._seeds.getrandbits(63)
         params = replace(params, max_tokens=room, **filled)
         stops = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else self._end_tokens)
         grammar = params.structured_outputs and self._grammars.compile(params.structured_outputs)
@@ -88,21 +87,22 @@ class Admission:
         ]
         return Request(id, text, token_ids, samples)
 
-    def encode(self, text: str, name: str, add_special_tokens: bool = True) -> list[int]:
-        if len(text) > MAX_CHARACTERS_A_TOKEN * self._context_length:
-            raise RequestError(
-                f"{name} has {len(text):,} characters, but the context is {self._context_length:,} tokens; shorten it"
-            )
-        return self.tokenizer.encode(text, add_special_tokens)
+    def encode(self, text: str, name: str, add_special_tokens: bool = True, must_fit: bool = True) -> list[int]:
+        return self.tokenizer.encode_prompt(text, add_special_tokens, PromptLimit(name, self._context_length, must_fit))
 
     def conversation(
-        self, messages: Any, add_generation_prompt: bool = True, variables: Mapping[str, Any] | None = None
+        self,
+        messages: Any,
+        add_generation_prompt: bool = True,
+        variables: Mapping[str, Any] | None = None,
+        must_fit: bool = True,
     ) -> Prompt:
         """The prompt that the chat template makes of a conversation."""
         if not isinstance(variables, Mapping | None):
             raise RequestError(f"chat_template_kwargs is {variables!r}, but must be a dict")
-        text = self.tokenizer.template.render(messages, add_generation_prompt, variables or {})
-        return {"prompt": text, "prompt_token_ids": self.encode(text, "the conversation", add_special_tokens=False)}
+        limit = PromptLimit("the conversation", self._context_length, must_fit)
+        chat = self.tokenizer.encode_chat(messages, add_generation_prompt, variables or {}, limit)
+        return {"prompt": chat.text, "prompt_token_ids": chat.token_ids}
 
     @functools.cached_property
     def _grammars(self) -> "GrammarCompiler":

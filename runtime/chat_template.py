@@ -15,9 +15,11 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from pallasite.model.errors import RequestError
 from pallasite.model.settings import read_json
+from pallasite.runtime.text.continuation import render_unfinished
+from pallasite.runtime.text.message_content import Message, check_conversation, in_readable_form
 from pallasite.runtime.tokenizer_config import read_text
 
-Message = Mapping[str, Any]
+NAMED_TEMPLATES_FOLDER = "additional_chat_templates"
 
 
 class ChatTemplate:
@@ -31,48 +33,39 @@ class ChatTemplate:
             found = {entry.get("name"): entry.get("template") for entry in found if isinstance(entry, dict)}
         named = found if isinstance(found, dict) else {"default": found}
         self.sources = {name: source for name, source in named.items() if isinstance(source, str)}
+        for path in sorted((folder / NAMED_TEMPLATES_FOLDER).glob("*.jinja")):
+            if not path.name.startswith("."):  # macOS leaves a binary "._NAME" beside each file that it copies
+                self.sources[path.stem] = read_text(path)
 
     def render(self, conversation: Sequence[Message], add_generation_prompt: bool, variables: Mapping[str, Any]) -> str:
-        for_tools = variables.get("tools") is not None and "tool_use" in self.sources
-        source = self.sources.get("tool_use" if for_tools else "default")
-        if source is None:
-            raise RequestError("this model has no chat template; give it plain text, or choose an instruct model")
-        if not isinstance(conversation, list | tuple) or not conversation:
-            raise RequestError(f"a conversation is a list of one or more messages, not {reprlib.repr(conversation)}")
-        joined = list(map(_joined, conversation))
+        source = self._choose(variables)
+        check_conversation(conversation)
         context = {"tools": None, "documents": None, **self._special_tokens, **variables}
-        try:
-            template, reads_parts = _compile(source)
-            messages = list(conversation) if reads_parts else joined
-            text = template.render(context, messages=messages, add_generation_prompt=add_generation_prompt)
-        except Exception as error:  # a template can raise anything
-            raise RequestError(f"the model's chat template refused this conversation: {error}") from None
-        if not variables.get("continue_final_message"):
-            return text
+
+        def render(messages: Sequence[Message]) -> str:
+            try:
+                return _compile(source).render(context, messages=messages, add_generation_prompt=add_generation_prompt)
+            except Exception as error:  # a template can raise anything
+                raise RequestError(f"the model's chat template refused this conversation: {error}") from None
+
+        messages = in_readable_form(conversation, render)
+        if not (continued := variables.get("continue_final_message")):
+            return render(messages)
         if add_generation_prompt:
             raise RequestError("continue_final_message leaves the last message open; set add_generation_prompt=False")
-        return _cut_after(text, joined[-1].get("content") or "")
+        return render_unfinished(messages, continued if isinstance(continued, str) else "content", render)
 
-
-def _joined(message: Message) -> Message:
-    """The message, with content that came as a list of text parts joined."""
-    match message:
-        case {"role": str(), "content": str()}:
-            return message
-        case {"role": str(), "content": [*parts]} if all(
-            isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts
-        ):
-            return {**message, "content": "\n".join(part["text"] for part in parts)}
-        case {"role": str(), "tool_calls": [_, *_]} if message.get("content") is None:
-            return message
-    raise RequestError(f"a message looks like {{'role': 'user', 'content': 'text'}}, not {reprlib.repr(message)}")
-
-
-def _cut_after(text: str, content: str) -> str:
-    for written in (content, content.strip()):  # many templates trim
-        if written and (start := text.rfind(written)) >= 0:
-            return text[: start + len(written)]
-    raise RequestError("continue_final_message needs a last message with text that the chat template keeps as it is")
+    def _choose(self, variables: Mapping[str, Any]) -> str:
+        if not self.sources:
+            raise RequestError("this model has no chat template; give it plain text, or choose an instruct model")
+        for_tools = variables.get("tools") is not None and "tool_use" in self.sources
+        name = variables.get("chat_template") or ("tool_use" if for_tools else "default")
+        if not isinstance(name, str) or name not in self.sources:
+            raise RequestError(
+                f"this model has no chat template named {reprlib.repr(name)}; "
+                f"set chat_template in chat_template_kwargs to {' or '.join(map(str, self.sources))}"
+            )
+        return self.sources[name]
 
 
 class _GenerationTag(Extension):
@@ -90,22 +83,11 @@ def _refuse(message: str) -> NoReturn:
 
 
 @functools.lru_cache(maxsize=8)
-def _compile(source: str) -> tuple[Template, bool]:
-    """With the settings, filters and functions that transformers gives; and whether it loops over a message's parts."""
+def _compile(source: str) -> Template:
+    """With the settings, filters and functions that transformers gives."""
     jinja = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )
     jinja.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
     jinja.globals.update(raise_exception=_refuse, strftime_now=lambda format: datetime.now().strftime(format))
-    tree = jinja.parse(source)
-    reads_parts = any(_is_content(loop.iter) for loop in tree.find_all(nodes.For))
-    return jinja.from_string(tree), reads_parts
-
-
-def _is_content(node: nodes.Node | None) -> bool:
-    match node:
-        case nodes.Getattr(attr="content") | nodes.Getitem(arg=nodes.Const(value="content")):
-            return True
-        case nodes.Filter(node=filtered):
-            return _is_content(filtered)
-    return False
+    return jinja.from_string(source)

@@ -46,6 +46,9 @@ class EngineOptions:
         0.9, real(0, 1, above=True), "Share of a GPU's memory for weights, KV cache and working space."
     )
     enable_prefix_caching: bool = setting(True, SWITCH, "Reuse the KV cache of earlier prompts that begin alike.")
+    allow_control_tokens: bool = setting(
+        False, SWITCH, "Read a control token that a user's or a tool's message spells as that token, not as text."
+    )
     load_format: str = setting("auto", one_of("auto", "dummy"), "dummy draws random weights, for measuring speed.")
     revision: str | None = setting(None, TEXT, "Branch, tag or commit of a model on the hub.")
     seed: int | None = setting(None, SEED, "Makes a run repeatable, also for requests that have no seed of their own.")

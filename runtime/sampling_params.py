@@ -1,7 +1,7 @@
 """How one request is sampled, and when it stops."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, MISSING, dataclass
+from dataclasses import KW_ONLY, MISSING, dataclass, fields, replace
 from typing import Any
 
 from pallasite.model.errors import RequestError
@@ -14,6 +14,7 @@ MAX_BEAM_WIDTH = 16  # each beam reports that many next tokens, beside the end t
 MAX_BIASES = 1024
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
+NO_SEED = -1  # as in vLLM
 # What applies when neither the caller nor the model's generation_config.json says otherwise.
 NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
@@ -55,7 +56,7 @@ class SamplingParams:
     top_p: float | None = setting(None, real(0, 1), "Keep the likeliest tokens that add up to this probability.")
     top_k: int | None = setting(None, whole(-1), "Keep this many of the likeliest tokens; 0 or -1 keeps all.")
     min_p: float | None = setting(None, real(0, 1), "Drop tokens below this share of the likeliest one's probability.")
-    seed: int | None = setting(None, SEED, "The same seed gives the same output.", flag=False)
+    seed: int | None = setting(None, SEED, "The same seed gives the same output; -1 is no seed.", flag=False)
     stop: str | Sequence[str] | None = setting(None, STOPS, "Stop before this text.")
     stop_token_ids: Sequence[int] | None = setting(None, TOKEN_IDS, "Stop at this token, as at an end token.")
     ignore_eos: bool = setting(False, SWITCH, "Go on past the model's end tokens.")
@@ -83,6 +84,21 @@ class SamplingParams:
             raise RequestError(
                 "with structured_outputs the grammar says when to end; leave out min_tokens and ignore_eos"
             )
+
+    def snapshot(self) -> "SamplingParams":
+        """A copy, checked again, that later changes to these settings or to their lists and dicts do not reach."""
+        copies: dict[str, Any] = {}
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if isinstance(value, Mapping):
+                copies[field.name] = dict(value)
+            elif isinstance(value, list | set):
+                copies[field.name] = value.copy()
+        return replace(self, **copies)
+
+    @property
+    def has_seed(self) -> bool:
+        return self.seed not in (None, NO_SEED)
 
     @property
     def stop_strings(self) -> tuple[str, ...]:

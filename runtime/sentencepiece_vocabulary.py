@@ -1,7 +1,7 @@
 """A vocabulary from a lone tokenizer.model, with the tokens that were added to it afterwards."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +17,7 @@ NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
 class SentencePieceVocabulary:
     def __init__(self, path: Path, config: TokenizerConfig) -> None:
         self._pieces = pieces = SentencePieceProcessor(model_file=str(path))
-        unprefixed = SentencePieceProcessor(model_proto=path.read_bytes() + NO_DUMMY_PREFIX)
+        self._unprefixed = unprefixed = SentencePieceProcessor(model_proto=path.read_bytes() + NO_DUMMY_PREFIX)
         # A space may go before the text, and in "legacy" tokenizers also after each added token.
         self._first = unprefixed if config.values.get("add_prefix_space") is False else pieces
         self._later = self._first if config.values.get("legacy") else unprefixed
@@ -28,7 +28,7 @@ class SentencePieceVocabulary:
         self.special_tokens |= config.special_tokens
         self._added = self._added_tokens(config)
         self._added_by_id = {token.id: token for token in self._added.values()}
-        self._boundary = re.compile(f"({'|'.join(map(re.escape, sorted(self._added, key=len, reverse=True)))})")
+        self._encode = self.aliased_encoder({})
         self.size: int = max(len(pieces), max(self._added_by_id) + 1)
         self._before = self._named("bos_token") if config.values.get("add_bos_token", True) else []
         self._after = self._named("eos_token") if config.values.get("add_eos_token") else []
@@ -38,16 +38,34 @@ class SentencePieceVocabulary:
             return self._added[token].id
         return self._piece_id(token)
 
+    def added_tokens(self) -> dict[str, bool]:
+        return {content: token.special for content, token in self._added.items()}
+
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        parts = self._boundary.split(text)
-        texts, added = parts[::2], [self._added[content] for content in parts[1::2]]
-        for index, token in enumerate(added):
-            texts[index] = texts[index].rstrip() if token.lstrip else texts[index]
-            texts[index + 1] = texts[index + 1].lstrip() if token.rstrip else texts[index + 1]
-        ids = self._first.encode(texts[0])
-        for token, following in zip(added, texts[1:], strict=True):
-            ids += [token.id, *self._later.encode(following)]
+        ids = self._encode(text)
         return [*self._before, *ids, *self._after] if add_special_tokens else ids
+
+    def aliased_encoder(self, aliases: Mapping[str, str]) -> Callable[[str], list[int]]:
+        by_name = {aliases.get(content, content): token for content, token in self._added.items()}
+        boundary = re.compile(f"({'|'.join(map(re.escape, sorted(by_name, key=len, reverse=True)))})")
+        # sentencepiece itself finds a user-defined piece, such as Gemma's <start_of_turn>, in any text.
+        found_anyway = {self._added[content].id for content in aliases} - {self._pieces.unk_id()}
+
+        def encode_text(pieces: SentencePieceProcessor, text: str) -> list[int]:
+            return [each for id in pieces.encode(text) for each in (self._spelled(id) if id in found_anyway else [id])]
+
+        def encode(text: str) -> list[int]:
+            parts = boundary.split(text)
+            texts, added = parts[::2], [by_name[name] for name in parts[1::2]]
+            for index, token in enumerate(added):
+                texts[index] = texts[index].rstrip() if token.lstrip else texts[index]
+                texts[index + 1] = texts[index + 1].lstrip() if token.rstrip else texts[index + 1]
+            ids = encode_text(self._first, texts[0])
+            for token, following in zip(added, texts[1:], strict=True):
+                ids += [token.id, *encode_text(self._later, following)]
+            return ids
+
+        return encode
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str:
         text = b"".join(self._bytes(int(id), skip_special_tokens) for id in token_ids).decode(errors="replace")
@@ -56,6 +74,10 @@ class SentencePieceVocabulary:
     def describe(self) -> tuple[list[bytes], list[int]]:
         special = [token.id for token in self._added.values() if token.special]
         return [self._bytes(id, skip_special_tokens=False) for id in range(self.size)], special
+
+    def _spelled(self, id: int) -> list[int]:
+        """A piece's text, a character at a time."""
+        return [each for character in self._pieces.id_to_piece(id) for each in self._unprefixed.encode(character)]
 
     def _bytes(self, id: int, skip_special_tokens: bool) -> bytes:
         if token := self._added_by_id.get(id):

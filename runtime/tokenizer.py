@@ -1,15 +1,17 @@
 """Text to token ids and back."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from pallasite.model.errors import CheckpointError, RequestError
 from pallasite.model.hub import VOCABULARY_FILES
 from pallasite.runtime.chat_template import ChatTemplate, Message
 from pallasite.runtime.detokenizer import UNFINISHED
 from pallasite.runtime.json_vocabulary import JsonVocabulary
+from pallasite.runtime.text.control_tokens import ControlTokens
+from pallasite.runtime.text.prompt_limit import PromptLimit
 from pallasite.runtime.tokenizer_config import TokenizerConfig
 
 
@@ -19,7 +21,13 @@ class Vocabulary(Protocol):
 
     def token_to_id(self, token: str) -> int | None: ...
 
+    def added_tokens(self) -> dict[str, bool]:
+        """The spellings that are found in a text before the rest is split, and whether each is special."""
+
     def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
+
+    def aliased_encoder(self, aliases: Mapping[str, str]) -> Callable[[str], list[int]]:
+        """An encoder that finds these added tokens only by their aliases, and takes their spellings as text."""
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str: ...
 
@@ -27,10 +35,16 @@ class Vocabulary(Protocol):
         """The contents of a tokenizer.json; or each token's bytes, and the ids of the special ones."""
 
 
+class ChatPrompt(NamedTuple):
+    text: str
+    token_ids: list[int]
+
+
 class Tokenizer:
     """A model's tokenizer and chat template, with the method names that transformers gives them."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, allow_control_tokens: bool = False) -> None:
+        self._allow_control_tokens = allow_control_tokens
         config = TokenizerConfig(folder)
         self._vocabulary = vocabulary = _read_vocabulary(folder, config)
         self.template = ChatTemplate(folder, config.values.get("chat_template"), vocabulary.special_tokens)
@@ -45,10 +59,7 @@ class Tokenizer:
         return "default" in self.template.sources
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(f"the text has a lone surrogate at character {error.start}; remove it") from None
+        _check_unicode(text)
         ids = self._vocabulary.encode(text, add_special_tokens)
         # A text that was templated by its caller already begins with BOS.
         bos = self._vocabulary.special_tokens.get("bos_token")
@@ -61,6 +72,47 @@ class Tokenizer:
         ):
             return ids[1:]
         return ids
+
+    def encode_prompt(self, text: str, add_special_tokens: bool, limit: PromptLimit | None) -> list[int]:
+        if limit:
+            limit.check_characters(text)
+            _check_unicode(text)
+            limit.check_tokens(text, lambda piece: self._vocabulary.encode(piece, add_special_tokens=False))
+        return self.encode(text, add_special_tokens)
+
+    def encode_chat(
+        self,
+        conversation: Sequence[Message],
+        add_generation_prompt: bool,
+        variables: Mapping[str, Any],
+        limit: PromptLimit | None = None,
+    ) -> ChatPrompt:
+        text = self.template.render(conversation, add_generation_prompt, variables)
+        plain = ChatPrompt(text, self.encode_prompt(text, False, limit))  # refuses a long text before it is marked
+        if self._allow_control_tokens:
+            return plain
+        controls = self._control_tokens
+        marked = [controls.mark_message(message) for message in conversation]
+        documents = variables.get("documents")
+        marked_documents = controls.mark(documents)
+        if marked == list(conversation) and marked_documents == documents:
+            return plain
+        marked_text = self.template.render(marked, add_generation_prompt, {**variables, "documents": marked_documents})
+        if not controls.hides_any(marked_text):
+            return plain
+        text, aliased = controls.unmarked(marked_text), controls.aliased(marked_text)
+        _check_unicode(text)
+        if limit:
+            limit.check_tokens(aliased, self._encode_aliased)
+        return ChatPrompt(text, self._encode_aliased(aliased))
+
+    @functools.cached_property
+    def _control_tokens(self) -> ControlTokens:
+        return ControlTokens(self._vocabulary.added_tokens(), self.template.sources.values())
+
+    @functools.cached_property
+    def _encode_aliased(self) -> Callable[[str], list[int]]:
+        return self._vocabulary.aliased_encoder(self._control_tokens.aliases)
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         known = [token for token in token_ids if 0 <= token < self._vocabulary.size]
@@ -95,8 +147,16 @@ class Tokenizer:
         **kwargs: Any,
     ) -> Any:
         """Token ids, or the text if `tokenize` is False. Other keywords become variables of the template."""
-        text = self.template.render(conversation, add_generation_prompt, kwargs)
-        return self.encode(text, add_special_tokens=False) if tokenize else text
+        if tokenize:
+            return self.encode_chat(conversation, add_generation_prompt, kwargs).token_ids
+        return self.template.render(conversation, add_generation_prompt, kwargs)
+
+
+def _check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(f"the text has a lone surrogate at character {error.start}; remove it") from None
 
 
 def _read_vocabulary(folder: Path, config: TokenizerConfig) -> Vocabulary:

@@ -22,6 +22,13 @@ class TokenizerConfig:
     def __init__(self, folder: Path) -> None:
         config, older = read_json(folder / "tokenizer_config.json"), read_json(folder / "special_tokens_map.json")
         self.values = values = older | config if "added_tokens_decoder" in config else config | older  # as transformers
+        model = read_json(folder / "config.json")
+        self.model_type = model.get("model_type")
+        # GPT-2's tokenizer files name no special tokens, so only the model's ids say which they are.
+        ids = model | read_json(folder / "generation_config.json")
+        self.special_token_ids: dict[str, int] = {
+            role: id for role in ("bos_token", "eos_token") if type(id := ids.get(f"{role}_id")) is int
+        }
         extra = values.get("extra_special_tokens") or values.get("additional_special_tokens") or []
         try:
             named = {key: _content(value) for key, value in (values | (extra if type(extra) is dict else {})).items()}

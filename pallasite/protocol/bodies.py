@@ -151,6 +151,7 @@ Messages = Annotated[list[Message], Field(min_length=1, fail_fast=True)]
 class Templating(Fields):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    enable_thinking: bool | None = Field(None, description="Short for the same key of chat_template_kwargs.")
     chat_template_kwargs: dict[str, Any] = {}
 
 

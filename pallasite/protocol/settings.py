@@ -37,9 +37,14 @@ def completion_prompts(admission: Admission, body: CompletionBody) -> list[Promp
     return [{"prompt": text, "prompt_token_ids": admission.encode(text, "a prompt", False)} for text in prompts]
 
 
-def chat_prompt(admission: Admission, messages: list[Message], body: Templating) -> Prompt:
-    variables = body.chat_template_kwargs | ({"continue_final_message": True} if body.continue_final_message else {})
-    return admission.conversation([each.for_template() for each in messages], body.add_generation_prompt, variables)
+def chat_prompt(admission: Admission, messages: list[Message], body: Templating, must_fit: bool = True) -> Prompt:
+    variables = dict(body.chat_template_kwargs)
+    if body.continue_final_message:
+        variables["continue_final_message"] = True
+    if body.enable_thinking is not None:
+        variables.setdefault("enable_thinking", body.enable_thinking)
+    conversation = [message.for_template() for message in messages]
+    return admission.conversation(conversation, body.add_generation_prompt, variables, must_fit)
 
 
 def completion_params(body: CompletionBody) -> SamplingParams:

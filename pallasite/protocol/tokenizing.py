@@ -15,9 +15,9 @@ def tokenize(engine: "Engine", body: Any, model_names: Sequence[str] | None) -> 
     checked = TokenizeBody.read(body)
     settings.model_name(checked.model, model_names)
     if checked.prompt is not None and checked.messages is None:
-        tokens = engine.admission.encode(checked.prompt, "the prompt", checked.add_special_tokens)
+        tokens = engine.admission.encode(checked.prompt, "the prompt", checked.add_special_tokens, must_fit=False)
     elif checked.prompt is None and checked.messages:
-        prompt: Any = settings.chat_prompt(engine.admission, checked.messages, checked)
+        prompt: Any = settings.chat_prompt(engine.admission, checked.messages, checked, must_fit=False)
         tokens = prompt["prompt_token_ids"]
     else:
         raise ApiError("give either prompt or messages", param="prompt")
