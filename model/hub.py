@@ -9,6 +9,7 @@ from pallasite.model.settings import read_json
 SINGLE_FILE, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model")  # the first that is there serves
 TOKEN_FILES = ("special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "chat_template.json")
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 SMALL_FILES = ("*config.json", *VOCABULARY_FILES, *TOKEN_FILES, SHARD_INDEX)
 GGUF_ADVICE = "name the original model, and set quantization to shrink it"
 
@@ -34,7 +35,7 @@ def find_folder(model: str | os.PathLike[str], revision: str | None = None, weig
 
 
 def weight_files(folder: Path) -> list[Path]:
-    names = _weight_names(folder)
+    names = weight_names(folder)
     if names == [SINGLE_FILE] and not (folder / SINGLE_FILE).exists():
         raise CheckpointError(
             f"{folder} has neither {SINGLE_FILE} nor {SHARD_INDEX}. Pickled weights (.bin, .pt) can run code, so they "
@@ -44,7 +45,7 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in names]
 
 
-def _weight_names(folder: Path) -> list[str]:
+def weight_names(folder: Path) -> list[str]:
     shards = None if (folder / SINGLE_FILE).exists() else read_json(folder / SHARD_INDEX).get("weight_map")
     return sorted({Path(str(name)).name for name in shards.values()}) if isinstance(shards, dict) else [SINGLE_FILE]
 
@@ -59,7 +60,7 @@ def _cached(repo: str, revision: str | None, weights: bool) -> Path | None:
     if not isinstance(config, str):
         return None
     folder = Path(config).parent
-    has_weights = not weights or all((folder / name).exists() for name in _weight_names(folder))
+    has_weights = not weights or all((folder / name).exists() for name in weight_names(folder))
     return folder if has_weights and any((folder / name).exists() for name in VOCABULARY_FILES) else None
 
 
@@ -71,7 +72,7 @@ def _download(repo: str, revision: str | None, weights: bool) -> Path:
 
     try:
         folder = fetch(list(SMALL_FILES))
-        return fetch(_weight_names(folder)) if weights else folder
+        return fetch(weight_names(folder)) if weights else folder
     except errors.GatedRepoError:
         advice = f"is gated: accept its terms at https://huggingface.co/{repo}, then run `hf auth login`"
     except errors.RevisionNotFoundError:

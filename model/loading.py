@@ -1,5 +1,6 @@
 """From a model's name to a model on its devices."""
 
+import json
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ import jax
 
 from pallasite.model import saved
 from pallasite.model.checkpoint import Checkpoint
+from pallasite.model.checkpoints.snapshot import FolderSnapshot
 from pallasite.model.config import ModelConfig
 from pallasite.model.decoder import Decoder
 from pallasite.model.errors import CheckpointError, OptionError
@@ -37,6 +39,7 @@ class Blueprint:
     """A model that has been found and understood, but not yet loaded."""
 
     folder: Path
+    snapshot: FolderSnapshot
     config: ModelConfig
     source: Source
     stored_dtype: str
@@ -46,6 +49,7 @@ class Blueprint:
     @classmethod
     def find(cls, model: str | os.PathLike[str], revision: str | None = None, dummy: bool = False) -> "Blueprint":
         folder = find_folder(model, revision, weights=not dummy)
+        snapshot = FolderSnapshot(folder, weights=not dummy)
         settings = Settings(read_json(folder / "config.json"))
         if quantized := settings.get("quantization_config", dict[str, Any]()):
             raise CheckpointError(
@@ -58,15 +62,25 @@ class Blueprint:
             own = saved.SavedModel(folder)
             dtype, config = own.formats.dtype, saved.with_layers(config, own.origin.layers)
             source: Source = RandomWeights(dtype) if dummy else own
-            return cls(folder, config, source, dtype, own.origin, own.formats.quantization)
+            return cls(folder, snapshot, config, source, dtype, own.origin, own.formats.quantization)
         local = Path(model).expanduser().is_dir()  # else the folder is a snapshot, named after its commit
         origin = saved.Origin(str(folder.resolve())) if local else saved.Origin(str(model), folder.name)
         if dummy:
             dtype = settings.get("dtype", settings.get("torch_dtype", "bfloat16"))
             dtype = dtype if dtype in FLOAT_FORMATS else "bfloat16"
-            return cls(folder, config, RandomWeights(dtype), dtype, origin)
-        checkpoint = Checkpoint(folder, family)
-        return cls(folder, config, checkpoint, checkpoint.dtype, origin)
+            return cls(folder, snapshot, config, RandomWeights(dtype), dtype, origin)
+        checkpoint = Checkpoint(folder, family, config.tied_embeddings)
+        config = replace(config, tied_embeddings=checkpoint.tied)
+        return cls(folder, snapshot, config, checkpoint, checkpoint.dtype, origin)
+
+    @property
+    def files_to_save(self) -> dict[str, bytes]:
+        """The config, tokenizer and templates as they were loaded."""
+        files = {name: content for name, content in self.snapshot.small_files.items() if name != saved.MANIFEST}
+        settings = Settings(json.loads(files["config.json"]))
+        if family_of(settings).read_config(settings).tied_embeddings != self.config.tied_embeddings:
+            files["config.json"] = json.dumps(settings.values | {"tie_word_embeddings": False}, indent=2).encode()
+        return files
 
     def load(
         self,
@@ -120,10 +134,17 @@ class Blueprint:
             make = partial(Decoder, Weights(load, len(devices)), config, span)
             decoder = make() if devices.local else jax.eval_shape(make)
             stages.append(Stage(devices, decoder, load.tensors if devices.local else {}, load.cuts))
-        return Model(config, tuple(stages), ops, formats, cache_dtype)
+        model = Model(config, tuple(stages), ops, formats, cache_dtype)
+        if not isinstance(self.source, RandomWeights):
+            self.snapshot.finish_reading()
+        if isinstance(self.source, Checkpoint):
+            self.source.check_all_read(model.names, len(config.layers))
+        return model
 
     def save(self, model: Model, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write a model that was loaded from here, with its weights as they are now."""
         if isinstance(self.source, RandomWeights):
             raise OptionError("this model's weights are random; load it without load_format='dummy' to save it")
-        saved.save(folder, model.names, model.plain, model.formats, self.origin, self.folder, overwrite=overwrite)
+        saved.save(
+            folder, model.names, model.plain, model.formats, self.origin, self.files_to_save, overwrite=overwrite
+        )

@@ -2,10 +2,9 @@
 
 import json
 import os
-import shutil
 import tempfile
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,15 +14,14 @@ import numpy as np
 
 from pallasite.model.config import ModelConfig
 from pallasite.model.errors import CheckpointError, OptionError
-from pallasite.model.hub import TOKEN_FILES, VOCABULARY_FILES
+from pallasite.model.hub import VOCABULARY_FILES
 from pallasite.model.matrix import Matrix
 from pallasite.model.settings import read_json
 from pallasite.model.weights import Name, WeightFormats
 
 MANIFEST, WEIGHTS = "pallasite.json", "weights"
 FORMAT_VERSION = 1
-FIXED_FILES = ("config.json", *VOCABULARY_FILES)  # the weights fit only these, so they are checksummed
-EDITABLE_FILES = ("tokenizer_config.json", "generation_config.json", *TOKEN_FILES)
+FIXED_FILES = ("config.json", *VOCABULARY_FILES)  # the weights fit only these; other small files may be edited
 ARRAYS = ("codes", "scales", "zeros")
 
 
@@ -122,7 +120,7 @@ def save(
     read: Callable[[Name], Any],
     formats: WeightFormats,
     origin: Origin,
-    small_files: Path,
+    small_files: Mapping[str, bytes],
     *,
     overwrite: bool = False,
 ) -> None:
@@ -133,10 +131,9 @@ def save(
         with tempfile.TemporaryDirectory(prefix=f".{target.name}.unfinished-", dir=target.parent) as scratch:
             new = Path(scratch, "new")
             new.mkdir()
-            shutil.copyfile(small_files / "config.json", new / "config.json")
-            for name in (*FIXED_FILES[1:], *EDITABLE_FILES):
-                if (small_files / name).is_file():
-                    shutil.copyfile(small_files / name, new / name)
+            for name, content in small_files.items():
+                (new / name).parent.mkdir(exist_ok=True)
+                (new / name).write_bytes(content)
             described = _write_weights(new / WEIGHTS, names, read)
             _write_manifest(new, {**asdict(formats), "origin": asdict(origin), "tensors": described})
             _put_in_place(new, check_destination(folder, overwrite), Path(scratch, "old"))
@@ -168,7 +165,8 @@ def _write_weights(root: Path, names: Sequence[Name], read: Callable[[Name], Any
 
 def _write_manifest(folder: Path, content: dict[str, Any]) -> None:
     names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
-    files = {name: None if name in EDITABLE_FILES else _file_checksum(folder / name) for name in names}
+    fixed = (*FIXED_FILES, f"{WEIGHTS}/")
+    files = {name: _file_checksum(folder / name) if name.startswith(fixed) else None for name in names}
     manifest = {"format_version": FORMAT_VERSION, **content, "files": files}
     (folder / MANIFEST).write_text(json.dumps({**manifest, "checksum": _json_checksum(manifest)}, indent=1) + "\n")
     for name in (*names, MANIFEST):  # a rename may otherwise reach the disk before the contents do

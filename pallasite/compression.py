@@ -68,7 +68,7 @@ def compress(blueprint: Blueprint, output: Path, recipe: Recipe, overwrite: bool
         network.tensors.__getitem__,
         formats,
         origin,
-        blueprint.folder,
+        blueprint.files_to_save,
         overwrite=overwrite,
     )
     return sum(tensor.nbytes for tensor in network.tensors.values())

@@ -22,6 +22,10 @@ class Family:
     stacked_experts: Mapping[str, str] = field(default_factory=dict)
     synonyms: Mapping[str, str] = field(default_factory=dict)  # a piece of a stored name, to what is written above
     norm_offset: float = 0.0  # a norm's scale is this plus what is stored
+    buffers: tuple[str, ...] = ()  # the ends of stored names that hold no weights, such as a causal mask
+    # Parts that are never loaded, such as a "vision tower", to pieces of their tensors' names. `{}` is the number of
+    # layers, which is where some families keep a multi-token head.
+    skipped_parts: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
     def usual_name(self, key: str) -> str:
         for other, usual in self.synonyms.items():

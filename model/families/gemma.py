@@ -75,4 +75,5 @@ MULTIMODAL_GEMMA3 = replace(
     GEMMA2,
     read_config=read_multimodal_gemma3,
     prefixes=("language_model.model.", "model.language_model.", "language_model.", ""),
+    skipped_parts={"vision tower": ("vision_tower.", "multi_modal_projector.")},
 )

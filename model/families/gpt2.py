@@ -38,6 +38,7 @@ GPT2 = Family(
     read_config,
     prefixes=("transformer.", ""),
     transposed_layers=True,
+    buffers=(".attn.bias", ".attn.masked_bias"),
     modules={
         "embedding": ("wte",),
         "positions": ("wpe",),

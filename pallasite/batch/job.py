@@ -15,7 +15,8 @@ from pallasite.batch.identity import ANSWER_CHANGING_OPTIONS, START_OVER, Identi
 from pallasite.batch.instructions import Instructions, changed
 from pallasite.batch.lines import Lines
 from pallasite.batch.output import Output
-from pallasite.batch.runners import Answers, Runner, choose_runner
+from pallasite.batch.runner_choice import choose_runner
+from pallasite.batch.runners import Answers, JobRunner
 from pallasite.batch.source import SUFFIXES, Source, Survey
 from pallasite.batch.summary import BatchSummary
 from pallasite.llm import LLM
@@ -84,13 +85,20 @@ def _paths(input: AnyPath, output: AnyPath) -> tuple[Path, Path]:
 
 
 def _begin_or_resume(
-    out: Output, source: Source, survey: Survey, runner: Runner, instructions: Instructions
+    out: Output, source: Source, survey: Survey, runner: JobRunner, instructions: Instructions
 ) -> Identity:
     """Returns the identity that the job's first run gave it."""
     first = None if out.empty else Identity.read_beside(out.path)
     options = {name: value for name, value in changed(runner.options).items() if name in ANSWER_CHANGING_OPTIONS}
     sampling = {"sampling_seed" if name == "seed" else name: value for name, value in instructions.settings.items()}
-    identity = Identity(str(source.path), survey.digest, runner.name, runner.model_digest, options | sampling)
+    identity = Identity(
+        input=str(source.path),
+        input_digest=survey.digest,
+        model=runner.name,
+        model_digest=runner.digests.model,
+        settings=options | sampling,
+        named_templates_digest=runner.digests.named_templates,
+    )
     if first is None:
         out.begin(identity)
         return identity
@@ -130,4 +138,5 @@ def _write(answers: Answers, out: Output, total: int, shown: bool) -> tuple[int,
             rate = (generated + unfinished_tokens) / (time.perf_counter() - start)
             show(out.records, total, f"{rate:,.0f} tokens/s" + f", {out.errors:,} failed" * bool(out.errors))
     out.sync()
+    out.check_untouched()
     return read, generated

@@ -19,8 +19,8 @@ from pallasite.batch.instructions import Instructions
 from pallasite.batch.ray_attempts import Attempts
 from pallasite.batch.ray_cluster import connected, replica_resources
 from pallasite.batch.ray_engine import load_in_actor
-from pallasite.batch.runners import Answers, Runner
-from pallasite.batch.window import Progress, answer
+from pallasite.batch.runners import Answers, JobRunner, ModelDigests
+from pallasite.batch.window import JobProgress, answer
 from pallasite.llm import LLM
 from pallasite.model.errors import CheckpointError, OptionError, PallasiteError
 
@@ -31,7 +31,7 @@ MAX_ATTEMPTS = 5  # at one chunk
 
 
 @dataclass(frozen=True)
-class RayRunner(Runner):
+class RayRunner(JobRunner):
     address: str
     replicas: int
 
@@ -41,7 +41,7 @@ class RayRunner(Runner):
             raise OptionError("a replica on Ray runs on one node; leave out num_processes, or leave out --ray")
         devices = options.get("tensor_parallel_size", 1) * options.get("pipeline_parallel_size", 1)
         folder = Path(self.name).expanduser()
-        there = Runner(str(folder.absolute()) if folder.is_dir() else self.name, self.options)
+        there = JobRunner(str(folder.absolute()) if folder.is_dir() else self.name, self.options)
         most = min(max(self.options.max_num_seqs, MIN_CHUNK), -(-count // (CHUNKS_AT_ONCE * self.replicas)))
         with connected(self.address, self.replicas):
             nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
@@ -53,7 +53,7 @@ class RayRunner(Runner):
                 _Replica,
                 batch_size=None,
                 batch_format="pyarrow",
-                fn_constructor_args=(there, self.model_digest, instructions, attempts),
+                fn_constructor_args=(there, self.digests, instructions, attempts),
                 compute=ray.data.ActorPoolStrategy(
                     size=self.replicas,
                     max_tasks_in_flight_per_actor=CHUNKS_AT_ONCE,
@@ -62,20 +62,20 @@ class RayRunner(Runner):
                 ),
                 **resources,
             )
-            yield Progress([])
+            yield JobProgress([])
             try:
                 for table in results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
                     for result in _unpacked(table):
                         if isinstance(result, PallasiteError):
                             raise result
-                        yield Progress(result)
+                        yield JobProgress(result)
             except ray.exceptions.RayError as error:
                 raise BatchError(f"Ray gave up; run the job again to resume.\n{error}") from None
 
 
 class _Replica:
-    def __init__(self, runner: Runner, model_digest: str, instructions: Instructions, attempts: Any) -> None:
-        self._runner, self._model_digest, self._instructions = runner, model_digest, instructions
+    def __init__(self, runner: JobRunner, digests: ModelDigests, instructions: Instructions, attempts: Any) -> None:
+        self._runner, self._digests, self._instructions = runner, digests, instructions
         self._attempts, self._loading = attempts, threading.Lock()
         self._llm: LLM | None = None
 
@@ -96,12 +96,19 @@ class _Replica:
         """On first use, so that a death while loading counts as an attempt."""
         with self._loading:
             if self._llm is None:
-                if self._runner.model_digest != self._model_digest:
-                    raise CheckpointError(f"{self._runner.name} differs between the nodes; give each the same files")
+                self._check_is_the_jobs_model(self._runner.digests)
                 llm = load_in_actor(self._runner.name, dataclasses.asdict(self._runner.options))
+                self._check_is_the_jobs_model(ModelDigests.of_loaded(llm))  # its files may have changed meanwhile
                 self._instructions.check_model(llm._engine)
                 self._llm = llm
             return self._llm
+
+    def _check_is_the_jobs_model(self, digests: ModelDigests) -> None:
+        if digests != self._digests:
+            raise CheckpointError(
+                f"{self._runner.name} differs between the nodes, or has changed since the job began; "
+                "give each node the same files"
+            )
 
 
 def _chunks(entries: Iterable[Entry], most: int) -> Iterator[list[Entry]]:

@@ -17,7 +17,7 @@ BYTES_A_SAMPLE = 2048
 BYTES_A_TOKEN = 48  # a Python int, and its places in two lists
 
 
-class Progress(NamedTuple):
+class JobProgress(NamedTuple):
     records: list[Record]
     unfinished_tokens: int = 0  # generated for records that are still to come
 
@@ -38,7 +38,9 @@ class _Admitted:
         self.generated = self._finished_tokens + sum(sample.generated for sample in self.unfinished)
 
 
-def answer(engine: "Engine", instructions: Instructions, entries: Iterable[Entry]) -> Generator[Progress, None, None]:
+def answer(
+    engine: "Engine", instructions: Instructions, entries: Iterable[Entry]
+) -> Generator[JobProgress, None, None]:
     """Yields after each step. Other threads may share the engine. Closing the generator aborts what is left."""
     waiting, window, tokens = iter(entries), list[_Admitted](), 0
     try:
@@ -60,6 +62,6 @@ def answer(engine: "Engine", instructions: Instructions, entries: Iterable[Entry
             records = [each.work.record() for each in window if not each.unfinished]
             window = [each for each in window if each.unfinished]
             tokens = sum(each.generated for each in window)
-            yield Progress(records, tokens)
+            yield JobProgress(records, tokens)
     finally:
         engine.abort(request for each in window for request in each.work.requests)

@@ -1,0 +1,1 @@
+"""A model's files: finding them, reading their tensors, and saving."""

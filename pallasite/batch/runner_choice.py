@@ -1,0 +1,36 @@
+"""Choosing a job's runner from the arguments of `run_batch`."""
+
+import dataclasses
+import importlib.util
+import os
+from typing import Any
+
+from pallasite.batch.runners import BorrowedRunner, JobRunner
+from pallasite.llm import LLM
+from pallasite.model.errors import OptionError
+from pallasite.runtime.declared import is_whole
+from pallasite.runtime.options import EngineOptions
+
+
+def choose_runner(model: Any, options: dict[str, Any], ray: str | None, replicas: int | None) -> JobRunner:
+    if ray is None and replicas is not None:
+        raise OptionError("replicas run on Ray; add --ray local, or --ray with a cluster's address")
+    if isinstance(model, LLM):
+        if given := [*options, *["ray"] * (ray is not None)]:
+            raise OptionError(
+                f"{given[0]} cannot apply to an LLM that is already loaded; give the model's name instead"
+            )
+        return BorrowedRunner(model._name, model._engine.options, model)
+    if not isinstance(model, str | os.PathLike) or not os.fspath(model):
+        raise OptionError(f"model is {model!r}, but must be a hub id, a folder or an LLM")
+    if unknown := options.keys() - {field.name for field in dataclasses.fields(EngineOptions)}:
+        raise OptionError(f"there is no option {min(unknown)!r}; sampling settings go in sampling_params")
+    if ray is None:
+        return JobRunner(os.fspath(model), EngineOptions(**options))
+    if replicas is not None and not (is_whole(replicas) and replicas >= 1):
+        raise OptionError(f"replicas is {replicas!r}, but must be a whole number of at least 1")
+    if not importlib.util.find_spec("ray"):
+        raise OptionError('--ray needs Ray; install Pallasite with its extra, as in pip install ".[ray]"')
+    from pallasite.batch.ray_runner import RayRunner
+
+    return RayRunner(os.fspath(model), EngineOptions(**options), ray, replicas or 1)
