@@ -21,7 +21,7 @@ class Output:
     """Locked while it is open. The system drops the lock when the process ends, however it ends."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self._absolute_path = path, path.absolute()
         self.done, self.records, self.errors = LineSet(), 0, 0
         self.first_record: dict[str, Any] | None = None
         if path.exists() and not path.is_file():
@@ -69,6 +69,8 @@ class Output:
             if record.line not in self.done:
                 self._count(record.line, record.failed)
                 new.append(record)
+        if new:
+            self.check_untouched()
         data, written = memoryview(b"".join(record.data for record in new)), 0
         try:
             while written < len(data):
@@ -81,6 +83,21 @@ class Output:
                 self._file.truncate(self._size)
             raise self._stopped(error) from None
         return new
+
+    def check_untouched(self) -> None:
+        """The lock binds only other jobs. `sed -i` or an editor puts a new file at the path, or rewrites this one."""
+        try:
+            ours = os.fstat(self._file.fileno())
+            if os.path.samestat(ours, self._absolute_path.stat()) and ours.st_size == self._size:
+                return
+            change = "was replaced or rewritten"
+        except (FileNotFoundError, NotADirectoryError):
+            change = "was moved or removed"
+        except OSError as error:
+            change = f"went out of reach ({error.strerror})"
+        raise BatchError(
+            f"{self.path} {change} while the job was writing it; run the job again to answer what it lacks"
+        )
 
     def sync(self) -> None:
         try:
