@@ -28,6 +28,7 @@ def remote(tmp_path, monkeypatch):
     def cached(repo, name, **_):
         return str(cache / name) if (cache / name).exists() else None
 
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", cached)
     return remote
@@ -39,7 +40,8 @@ def names(folder):
 
 def test_lone_tokenizer_model_is_fetched_once_and_code_and_pickles_never(remote, monkeypatch):
     (remote / "tokenizer.json").rename(remote / "tokenizer.model")
-    (remote / "added_tokens.json").write_text("{}")
+    for name in ("added_tokens.json", "generation_config.json"):
+        (remote / name).write_text("{}")
     wanted = names(remote)
     for name in ("pytorch_model.bin", "consolidated.safetensors", "modeling.py"):
         (remote / name).touch()
