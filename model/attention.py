@@ -18,6 +18,13 @@ CACHE_DTYPES = {
 LARGEST_CACHE_CODE = {"int8": 127.0, "fp8": 448.0}
 
 
+class KVShape(NamedTuple):
+    """Of one token's key, and of its value."""
+
+    kv_heads: int
+    head_size: int
+
+
 @dataclass(frozen=True)
 class AttentionSpec:
     """A score is `soft_cap(scale * q.k) + slope * (key position - query position)`."""
@@ -29,6 +36,10 @@ class AttentionSpec:
     window: int | None = None  # a token sees this many positions, its own included
     soft_cap: float | None = None  # cap * tanh(score / cap)
     alibi_slopes: tuple[float, ...] | None = None  # one for each query head, of every tensor-parallel device in turn
+
+    @property
+    def kv_shape(self) -> KVShape:
+        return KVShape(self.kv_heads, self.head_size)
 
     def own_slopes(self) -> Float[Array, "heads"] | None:
         if self.alibi_slopes is None:

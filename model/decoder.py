@@ -1,6 +1,8 @@
 """The one decoder that every family configures."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,14 +11,15 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from pallasite.model.attention import KVPages
-from pallasite.model.blocks import Layer, Norm
 from pallasite.model.config import ModelConfig
-from pallasite.model.matrix import Matrix
+from pallasite.model.layers.layer import Layer, Stream
+from pallasite.model.layers.norms import Norm
 from pallasite.model.ops.batch import FlatBatch, RowBatch
 from pallasite.model.ops.reference import Ops, total
-from pallasite.model.weights import Weights
+from pallasite.model.partition import TensorAxes
+from pallasite.model.weights import Name, Weights
+from pallasite.sharding.axes import Axis
 
-Stream = Float[Array, "tokens width"]
 Tap = Callable[[int, Stream], Stream]  # sees, and may change, the residual stream after that many layers
 
 # Layers are unrolled, since a scan would copy each one's weights out of a stack. Like layers are traced once.
@@ -27,17 +30,24 @@ class Decoder(nnx.Module):
     """All the layers, or the `span` of them that is one pipeline stage."""
 
     def __init__(self, weights: Weights, config: ModelConfig, span: range | None = None) -> None:
-        def table(name: str, rows: int, wanted: bool) -> Matrix | None:
-            return nnx.data(weights.matrix(name, (rows,), config.width) if wanted else None)
+        self.config = config
+        self.span = span or range(len(config.layers))
+        self.pool_layout = config.sharded(weights.shards).layer_groups.pool_layout(self.span)
+        is_first = self.span.start == 0
+        is_last = self.span.stop == len(config.layers)
+        width = Axis("width", config.width)
+        vocab = Axis("vocab", config.vocab_size)
+        positions = Axis("positions", config.context_length)
 
-        self.config, self.span = config, span or range(len(config.layers))
-        first, last, tied = self.span.start == 0, self.span.stop == len(config.layers), config.tied_embeddings
+        def table(name: str, rows: Axis, wanted: bool) -> Any:
+            return nnx.data(weights.matrix(name, (rows,), width) if wanted else None)
+
         # The largest tensors come first, while there is most room to convert them.
-        self.embedding = table("embedding", config.vocab_size, first or (last and tied))
-        self.head = table("head", config.vocab_size, last and not tied)
-        self.positions = table("positions", config.context_length, first and config.learned_positions)
-        self.layers = nnx.List([Layer(weights.of_layer(i), config, config.layers[i]) for i in self.span])
-        self.final_norm = nnx.data(Norm(weights, "final_norm", config) if last else None)
+        self.embedding = table("embedding", vocab, is_first or (is_last and config.head.tied))
+        self.head = table("head", vocab, is_last and not config.head.tied)
+        self.positions = table("positions", positions, is_first and config.embedding.learned_positions)
+        self.layers = nnx.List([Layer(weights.of_layer(index), config.layers[index], width) for index in self.span])
+        self.final_norm = nnx.data(Norm(weights, "final_norm", config.head.norm, width) if is_last else None)
 
     def __call__(
         self,
@@ -49,22 +59,26 @@ class Decoder(nnx.Module):
     ) -> tuple[Stream, list[KVPages]]:
         """From token ids, or the stage before, to the last layer's output and the pool with the new keys and values.
 
-        Each group of layers has its batch.
+        There is a batch for each of the config's `layer_groups`. They differ only in their pages.
         """
-        config, positions, pool = self.config, batches[0].positions, list(pool)
+        pool = list(pool)
+        positions = batches[0].positions
         x = inputs if self.span.start else self.embed(ops, inputs)
         update = jnp.zeros_like(x) if self.positions is None else ops.lookup(self.positions, positions)
-        rotaries = dict.fromkeys(config.layers[index].rotary for index in self.span)
-        rotations = {rotary: rotary and rotary.at(positions) for rotary in rotaries}
-        places = config.layer_groups.within(self.span).places
-        for index, layer, (group, array) in zip(self.span, self.layers, places, strict=True):
+        rotaries = [self.config.layers[index].mixer.rotary for index in self.span]
+        rotations = {rotary: rotary and rotary.at(positions) for rotary in dict.fromkeys(rotaries)}
+
+        for index, layer, rotary, place in zip(self.span, self.layers, rotaries, self.pool_layout.places, strict=True):
             if tap:
-                x, update = tap(index, x + total(update)), jnp.zeros_like(x)
+                x = tap(index, x + total(update))
+                update = jnp.zeros_like(x)
             with jax.named_scope(f"layer_{index}"):
-                rotation = rotations[config.layers[index].rotary]
-                x, update, pool[array] = _run_layer(layer, ops, x, update, rotation, pool[array], batches[group])
+                cache, batch = pool[place.array], batches[place.group]
+                x, update, pool[place.array] = _run_layer(layer, ops, x, update, rotations[rotary], cache, batch)
         x += total(update)
-        return tap(self.span.stop, x) if tap and self.final_norm else x, pool
+        if tap and self.final_norm:  # any other stage's output is tapped by the next, before its first layer
+            x = tap(self.span.stop, x)
+        return x, pool
 
     def without_layers(self) -> "Decoder":
         """Enough for `logits`. A compiled program pays for each of its arguments, used or not."""
@@ -77,22 +91,35 @@ class Decoder(nnx.Module):
         groups, size = self.config.layer_groups, token_ids.size
         unused: Any = None
         batch = FlatBatch(jnp.arange(size) % token_ids.shape[1], unused, unused, jnp.array([0, size]), unused, unused)
-        return self(ops, jnp.asarray(token_ids.ravel()), [unused] * groups.depth, [batch] * len(groups.windows))[0]
+        pool = [unused] * len(self.pool_layout.arrays)
+        return self(ops, jnp.asarray(token_ids.ravel()), pool, [batch] * len(groups.windows))[0]
 
     @jax.named_scope("embed")
     def embed(self, ops: Ops, token_ids: Int[Array, "tokens"]) -> Stream:
-        assert self.embedding is not None
+        scale = self.config.embedding.scale
         if ops.axis.size == 1:
-            return ops.lookup(self.embedding, token_ids) * self.config.embedding_scale
-        rows = token_ids - ops.axis.index() * self.embedding.shape[0]
-        held = (rows >= 0) & (rows < self.embedding.shape[0])
-        own = jnp.where(held[:, None], ops.lookup(self.embedding, jnp.where(held, rows, 0)), 0)
-        return ops.axis.sum(own) * self.config.embedding_scale
+            return ops.lookup(self.embedding, token_ids) * scale
+        # Each device holds a run of the vocabulary, and adds zeros for the tokens outside it.
+        held_rows = self.embedding.shape[0]
+        rows = token_ids - ops.axis.index() * held_rows
+        is_held = (rows >= 0) & (rows < held_rows)
+        found = ops.lookup(self.embedding, jnp.where(is_held, rows, 0))
+        return ops.axis.sum(jnp.where(is_held[:, None], found, 0)) * scale
 
     @jax.named_scope("head")
     def logits(self, ops: Ops, hidden: Float[Array, "rows width"], batch: RowBatch) -> Float[Array, "rows vocab"]:
-        head, cap = self.embedding if self.head is None else self.head, self.config.logit_cap
-        assert self.final_norm is not None and head is not None
+        assert self.final_norm is not None, "only the last stage has a head"
+        head = self.embedding if self.config.head.tied else self.head
         share = ops.linear(self.final_norm(ops, hidden, batch), head, batch)
         logits = ops.axis.gather(share)[:, : self.config.vocab_size]
+        cap = self.config.head.soft_cap
         return cap * jnp.tanh(logits / cap) if cap else logits
+
+
+def matrix_count(config: ModelConfig) -> int:
+    """How many matrices the blocks ask for. Building blocks is slow, so each kind of layer is built once."""
+    kinds = Counter(config.layers)
+    copies = {None: 1, **dict(enumerate(kinds.values()))}
+    asked: dict[Name, TensorAxes] = {}
+    Decoder(Weights(asked.__setitem__), replace(config, layers=tuple(kinds)))
+    return sum(copies[name.layer] for name, axes in asked.items() if axes.inputs is not None)

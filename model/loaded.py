@@ -12,7 +12,7 @@ from pallasite.model.config import ModelConfig
 from pallasite.model.decoder import Decoder
 from pallasite.model.matrix import Matrix
 from pallasite.model.ops.reference import Ops
-from pallasite.model.partition import TensorCut, shard_config, shard_spec
+from pallasite.model.partition import TensorCut
 from pallasite.model.weights import Loader, Name, Source, WeightFormats, Weights
 from pallasite.sharding.mesh import DeviceGroup
 
@@ -43,7 +43,7 @@ class Model:
     @property
     def device_config(self) -> ModelConfig:
         """The sizes of what one tensor-parallel device holds, padding included."""
-        return shard_config(self.config, self.ops.axis.size)
+        return self.config.sharded(self.ops.axis.size)
 
     @property
     def decoder(self) -> Decoder:
@@ -61,9 +61,8 @@ class Model:
 
     def new_pool(self, pages: int, stage: int = 0) -> list[KVPages]:
         """One device's share of the pool."""
-        spec = shard_spec(self.config.layers[0].attention, self.ops.axis.size)  # every layer has the same heads
-        depth = self.config.layer_groups.within(self.stages[stage].decoder.span).depth
-        return [self.ops.new_pages(pages, spec, self.cache_dtype) for _ in range(depth)]
+        layout = self.device_config.layer_groups.pool_layout(self.stages[stage].decoder.span)
+        return [cache.new_pages(self.ops, pages, self.cache_dtype) for cache in layout.arrays]
 
     def plain(self, name: Name) -> Any:
         """A tensor made whole again, in the plain layout, on the host."""
@@ -76,10 +75,9 @@ class Model:
         """The same model with these tensors read anew, so that what was compiled for it still serves."""
         stages = []
         for stage in self.stages:
-            load = Loader(source, self.ops, self.formats, stage.devices, self.config.layers[0].attention)
+            load = Loader(source, self.ops, self.formats, stage.devices)
             tensors = {
-                name: load(name, *cut.sizes) if name in names else stage.tensors[name]
-                for name, cut in stage.cuts.items()
+                name: load(name, cut.axes) if name in names else stage.tensors[name] for name, cut in stage.cuts.items()
             }
             decoder = Decoder(Weights.given(tensors, len(stage.devices)), self.config, stage.decoder.span)
             stages.append(replace(stage, decoder=decoder, tensors=tensors))

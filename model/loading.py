@@ -16,17 +16,17 @@ from pallasite.model import saved
 from pallasite.model.checkpoint import Checkpoint
 from pallasite.model.checkpoints.snapshot import FolderSnapshot
 from pallasite.model.config import ModelConfig
-from pallasite.model.decoder import Decoder
+from pallasite.model.decoder import Decoder, matrix_count
 from pallasite.model.errors import CheckpointError, OptionError
 from pallasite.model.families import family_of
+from pallasite.model.families.checkpoint_config import CheckpointConfig
 from pallasite.model.hub import find_folder
 from pallasite.model.loaded import Model, Stage
 from pallasite.model.matrix import FLOAT_FORMATS
 from pallasite.model.ops.choice import choose_ops, choose_types
 from pallasite.model.ops.reference import Ops
-from pallasite.model.partition import shard_config, stage_layers
 from pallasite.model.random_weights import RandomWeights
-from pallasite.model.settings import Settings, read_json
+from pallasite.model.settings import read_json
 from pallasite.model.weights import Loader, Source, WeightFormats, Weights
 from pallasite.sharding.collectives import TensorAxis
 from pallasite.sharding.mesh import DeviceGroup
@@ -50,7 +50,7 @@ class Blueprint:
     def find(cls, model: str | os.PathLike[str], revision: str | None = None, dummy: bool = False) -> "Blueprint":
         folder = find_folder(model, revision, weights=not dummy)
         snapshot = FolderSnapshot(folder, weights=not dummy)
-        settings = Settings(read_json(folder / "config.json"))
+        settings = CheckpointConfig(read_json(folder / "config.json"))
         if quantized := settings.get("quantization_config", dict[str, Any]()):
             raise CheckpointError(
                 f"{model} is already quantized ({quantized.get('quant_method', 'bitsandbytes')}), in a format that "
@@ -69,16 +69,16 @@ class Blueprint:
             dtype = settings.get("dtype", settings.get("torch_dtype", "bfloat16"))
             dtype = dtype if dtype in FLOAT_FORMATS else "bfloat16"
             return cls(folder, snapshot, config, RandomWeights(dtype), dtype, origin)
-        checkpoint = Checkpoint(folder, family, config.tied_embeddings)
-        config = replace(config, tied_embeddings=checkpoint.tied)
+        checkpoint = Checkpoint(folder, family, config.head.tied)
+        config = replace(config, head=replace(config.head, tied=checkpoint.tied))
         return cls(folder, snapshot, config, checkpoint, checkpoint.dtype, origin)
 
     @property
     def files_to_save(self) -> dict[str, bytes]:
         """The config, tokenizer and templates as they were loaded."""
         files = {name: content for name, content in self.snapshot.small_files.items() if name != saved.MANIFEST}
-        settings = Settings(json.loads(files["config.json"]))
-        if family_of(settings).read_config(settings).tied_embeddings != self.config.tied_embeddings:
+        settings = CheckpointConfig(json.loads(files["config.json"]))
+        if family_of(settings).read_config(settings).head.tied != self.config.head.tied:
             files["config.json"] = json.dumps(settings.values | {"tie_word_embeddings": False}, indent=2).encode()
         return files
 
@@ -101,8 +101,8 @@ class Blueprint:
         device = next((device for group in groups for device in group.local.values()), jax.local_devices()[0])
         types = choose_types(device, self.stored_dtype, dtype, quantization, kv_cache_dtype, config.overflows_float16)
         formats = WeightFormats(types.weights, quantization)
-        routers = [formats.dtype] if any(layer.experts for layer in config.layers) else []
-        specs = shard_config(config, len(groups[0])).attention_specs
+        routers = [formats.dtype] if config.has_experts else []
+        specs = config.sharded(len(groups[0])).attention_specs
         specs = tuple(
             replace(spec, alibi_slopes=spec.alibi_slopes and spec.alibi_slopes[: spec.heads]) for spec in specs
         )
@@ -121,16 +121,16 @@ class Blueprint:
     ) -> Model:
         """A stage on each group. Where this process has none of a group's devices, nothing is read."""
         config, loaded, stages = self.config, count(1), []
-        ops, total = replace(ops, axis=TensorAxis(len(groups[0]))), config.matrix_count
+        ops, total = replace(ops, axis=TensorAxis(len(groups[0]))), matrix_count(config)
 
         def on_matrix() -> None:
             if progress:
                 progress(min(next(loaded), total), total)
 
-        for devices, span in zip(groups, stage_layers(config, len(groups)), strict=True):
+        for devices, span in zip(groups, config.stage_spans(len(groups)), strict=True):
             source = self.source if devices.local else RandomWeights(formats.dtype)
             packer = ops if devices.local or devices.absent else Ops()  # another host's layout is its own affair
-            load = Loader(source, packer, formats, devices, config.layers[0].attention, on_matrix)
+            load = Loader(source, packer, formats, devices, on_matrix)
             make = partial(Decoder, Weights(load, len(devices)), config, span)
             decoder = make() if devices.local else jax.eval_shape(make)
             stages.append(Stage(devices, decoder, load.tensors if devices.local else {}, load.cuts))

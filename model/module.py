@@ -63,7 +63,7 @@ class NewTensors:
         params = jax.tree.leaves(weights, is_leaf=_is_variable)
         if not params or not all(hasattr(param, "tensor_name") for param in params):
             raise OptionError("update_weights takes llm.model, or nnx.state of it, whole or in part")
-        shapes = {name: cut.shape(name.experts) for stage in model.stages for name, cut in stage.cuts.items()}
+        shapes = {name: cut.axes.shape(name.experts) for stage in model.stages for name, cut in stage.cuts.items()}
         for param in params:
             name, value = param.tensor_name, param[...]
             label = f"{name.block}.{name.part}" + ("" if name.layer is None else f" of layer {name.layer}")

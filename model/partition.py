@@ -1,6 +1,5 @@
-"""Which part of a model each device holds: its share of every tensor, and its stage's layers."""
+"""Which part of each tensor a device holds."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,61 +8,47 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallasite.model.attention import AttentionSpec
-from pallasite.model.config import ModelConfig
-from pallasite.model.errors import OptionError
 from pallasite.model.matrix import GROUP
-from pallasite.sharding import axes
-from pallasite.sharding.axes import MESH_AXES, Cut
-from pallasite.sharding.pipeline import split_layers
+from pallasite.sharding.axes import Axis, Cut
 
-# The logical axes of each matrix's fused outputs, and of its inputs. All other tensors are whole on every device.
-LOGICAL_AXES = {
-    "embedding": (("vocab",), "width"),
-    "head": (("vocab",), "width"),
-    "positions": (("positions",), "width"),
-    "qkv": (("heads", "kv_heads", "kv_heads"), "width"),
-    "attention_out": (("width",), "heads"),
-    "mlp_in": (("mlp", "mlp"), "width"),
-    "mlp_out": (("width",), "mlp"),
-    "router": (("experts",), "width"),
-    "experts_in": (("mlp", "mlp"), "width"),
-    "experts_out": (("width",), "mlp"),
-}
-UNITS = {"mlp": GROUP, "vocab": 128}  # whole int4 groups; whole tiles of the GPU's kernels
+
+@dataclass(frozen=True)
+class TensorAxes:
+    """The logical axes of a tensor. The block that asks for it declares them, and sharding follows from them."""
+
+    outputs: tuple[Axis, ...]  # one for each fused part
+    inputs: Axis | None = None  # a vector has none
+    summed: bool = False  # the devices' products are added up, so only the first device may add a bias
+
+    @property
+    def sizes(self) -> tuple[tuple[int, ...], int | None]:
+        """The whole tensor's outputs and inputs, as a `Source` takes them."""
+        return tuple(axis.size for axis in self.outputs), None if self.inputs is None else self.inputs.size
+
+    def shape(self, experts: int | None) -> tuple[int, ...]:
+        outputs, inputs = self.sizes
+        return tuple(size for size in (experts, sum(outputs), inputs) if size)
 
 
 @dataclass(frozen=True)
 class TensorCut:
     """How one tensor, in the plain layout, is shared out. It is quantized first, so every share has the same codes."""
 
+    axes: TensorAxes
     outputs: tuple[tuple[int, Cut], ...]  # the size and the cut of each fused part
-    inputs: tuple[int, Cut] | None  # a vector has none
-    summed: bool  # the shares' products are added up, so only the first device may add a bias
+    inputs: tuple[int, Cut] | None
 
     @classmethod
-    def of(
-        cls, block: str, outputs: Sequence[int], inputs: int | None, spec: AttentionSpec, shards: int
-    ) -> "TensorCut":
-        output_axes, input_axis = LOGICAL_AXES.get(block, (("width",), "width"))
-        parts = tuple((size, _cut(axis, size, spec, shards)) for size, axis in zip(outputs, output_axes, strict=False))
-        columns = None if inputs is None else (inputs, _cut(input_axis, inputs, spec, shards))
-        return cls(parts, columns, MESH_AXES[input_axis] is not None)
-
-    @property
-    def sizes(self) -> tuple[tuple[int, ...], int | None]:
-        """The whole tensor's outputs and inputs, as a `Source` takes them."""
-        return tuple(size for size, _ in self.outputs), self.inputs and self.inputs[0]
-
-    def shape(self, experts: int | None) -> tuple[int, ...]:
-        outputs, inputs = self.sizes
-        return tuple(size for size in (experts, sum(outputs), inputs) if size)
+    def of(cls, axes: TensorAxes, shards: int) -> "TensorCut":
+        outputs = tuple((axis.size, axis.cut(shards)) for axis in axes.outputs)
+        inputs = None if axes.inputs is None else (axes.inputs.size, axes.inputs.cut(shards))
+        return cls(axes, outputs, inputs)
 
     def share(self, tensor: Any, place: int) -> Any:
         if len(self.outputs[0][1].spans) == 1:
             return tensor
         if self.inputs is None:
-            return _take(tensor, -1, self.outputs, place) * (place == 0 or not self.summed)
+            return _take(tensor, -1, self.outputs, place) * (place == 0 or not self.axes.summed)
         rows = jax.tree.map(lambda part: _take(part, -2, self.outputs, place), tensor)
         parts = {
             name: _take(getattr(rows, name), -1, [cut], place) for name, cut in self._columns(tensor.format).items()
@@ -76,7 +61,7 @@ class TensorCut:
             return shares[0]
         if self.inputs is None:
             return _put(shares, -1, self.outputs)
-        if self.summed:
+        if self.axes.summed:
             columns = self._columns(shares[0].format).items()
             whole = replace(shares[0], **{n: _put([getattr(s, n) for s in shares], -1, [cut]) for n, cut in columns})
         else:
@@ -85,7 +70,7 @@ class TensorCut:
 
     def _columns(self, format: str) -> dict[str, tuple[int, Cut]]:
         """For each array of a matrix that the cut of its inputs touches, that cut in the array's own columns."""
-        if self.inputs is None or not self.summed:
+        if self.inputs is None or not self.axes.summed:
             return {}
         if format != "int4":
             return {"codes": self.inputs}
@@ -97,52 +82,6 @@ class TensorCut:
             "scales": (count, groups),
             "zeros": (count, groups),
         }
-
-
-def shard_spec(spec: AttentionSpec, shards: int) -> AttentionSpec:
-    """One device's heads. The slopes are those of every device in turn."""
-    queries, keys = _head_cuts(spec, shards)
-    if slopes := spec.alibi_slopes:
-        slopes = tuple(slopes[span[i]] if i < len(span) else 0.0 for span in queries.spans for i in range(queries.size))
-    return replace(spec, heads=queries.size, kv_heads=keys.size, alibi_slopes=slopes)
-
-
-def shard_config(config: ModelConfig, shards: int) -> ModelConfig:
-    """The sizes of what one tensor-parallel device holds, padding included."""
-
-    def size(axis: str, whole: int) -> int:
-        return axes.even(whole, shards, UNITS[axis]).size
-
-    layers = tuple(
-        replace(
-            layer,
-            attention=shard_spec(layer.attention, shards),
-            experts=layer.experts and replace(layer.experts, width=size("mlp", layer.experts.width)),
-        )
-        for layer in config.layers
-    )
-    widths: Any = {"vocab_size": size("vocab", config.vocab_size), "mlp_width": size("mlp", config.mlp_width)}
-    return replace(config, layers=layers, **widths)
-
-
-def stage_layers(config: ModelConfig, stages: int) -> list[range]:
-    if stages > len(config.layers):
-        raise OptionError(
-            f"pipeline_parallel_size is {stages}, but the model has {len(config.layers)} layers; lower it"
-        )
-    return split_layers(len(config.layers), stages)
-
-
-def _head_cuts(spec: AttentionSpec, shards: int) -> tuple[Cut, Cut]:
-    return axes.heads(spec.heads, spec.kv_heads, shards, unit=GROUP // math.gcd(GROUP, spec.head_size))
-
-
-def _cut(axis: str, size: int, spec: AttentionSpec, shards: int) -> Cut:
-    if MESH_AXES[axis] is None:
-        return axes.whole(size, shards)
-    if axis in UNITS:
-        return axes.even(size, shards, UNITS[axis])
-    return _head_cuts(spec, shards)[axis == "kv_heads"].times(spec.head_size)
 
 
 def _take(array: Any, axis: int, parts: Sequence[tuple[int, Cut]], place: int) -> Any:

@@ -8,11 +8,11 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from pallasite.model.attention import AttentionSpec
 from pallasite.model.matrix import Matrix
 from pallasite.model.ops.reference import Ops
-from pallasite.model.partition import TensorCut
+from pallasite.model.partition import TensorAxes, TensorCut
 from pallasite.model.quantize import Importance, head_importance, quantize
+from pallasite.sharding.axes import Axis
 from pallasite.sharding.mesh import DeviceGroup
 
 
@@ -46,24 +46,29 @@ class WeightFormats:
 
 @dataclass(frozen=True)
 class Weights:
-    """Blocks ask for whole tensors, and get one device's share of each, as `supply` makes it."""
+    """Blocks ask for whole tensors by their logical axes, and get one device's share of each, as `supply` makes it."""
 
-    supply: Callable[[Name, tuple[int, ...], int | None], Any]
+    supply: Callable[[Name, TensorAxes], Any]
     shards: int = 1
     layer: int | None = None
 
     @classmethod
     def given(cls, tensors: Mapping[Name, Any], shards: int = 1) -> Self:
-        return cls(lambda name, outputs, inputs: tensors[name], shards)
+        return cls(lambda name, axes: tensors[name], shards)
 
     def of_layer(self, layer: int) -> Self:
         return replace(self, layer=layer)
 
-    def matrix(self, block: str, outputs: tuple[int, ...], inputs: int, experts: int | None = None) -> Matrix:
-        return self.supply(Name(block, self.layer, experts=experts), outputs, inputs)
+    def matrix(self, block: str, outputs: tuple[Axis, ...], inputs: Axis, experts: int | None = None) -> Matrix:
+        axes = TensorAxes(outputs, inputs, summed=inputs.is_split)
+        return self.supply(Name(block, self.layer, experts=experts), axes)
 
-    def vector(self, block: str, part: str, sizes: tuple[int, ...]) -> Float[Array, "size"]:
-        return self.supply(Name(block, self.layer, part), sizes, None)
+    def bias(self, block: str, outputs: tuple[Axis, ...], inputs: Axis) -> Float[Array, "outputs"]:
+        """Of the matrix that has these axes."""
+        return self.supply(Name(block, self.layer, "bias"), TensorAxes(outputs, summed=inputs.is_split))
+
+    def vector(self, block: str, part: str, axis: Axis) -> Float[Array, "size"]:
+        return self.supply(Name(block, self.layer, part), TensorAxes((axis,)))
 
 
 @dataclass(frozen=True)
@@ -74,13 +79,13 @@ class Loader:
     ops: Ops
     formats: WeightFormats
     devices: DeviceGroup
-    spec: AttentionSpec  # every layer has the same number and size of heads
     on_matrix: Callable[[], None] = lambda: None
     tensors: dict[Name, Any] = field(default_factory=dict)
     cuts: dict[Name, TensorCut] = field(default_factory=dict)
 
-    def __call__(self, name: Name, outputs: tuple[int, ...], inputs: int | None) -> Any:
-        cut = self.cuts[name] = TensorCut.of(name.block, outputs, inputs, self.spec, len(self.devices))
+    def __call__(self, name: Name, axes: TensorAxes) -> Any:
+        cut = self.cuts[name] = TensorCut.of(axes, len(self.devices))
+        outputs, inputs = axes.sizes
         with jax.default_device(next(iter(self.devices.local.values()), None)):
             tensor = self.source.read(name, outputs, inputs)
             plain = tensor.codes.astype("float32") if inputs is None else self._converted(name, tensor)

@@ -82,7 +82,7 @@ def _check(blueprint: Blueprint, recipe: Recipe) -> None:
         raise OptionError("--drop-layers chooses the layers by a text; give one with --calibrate")
     if recipe.drop_layers >= layers:
         raise OptionError(f"--drop-layers is {recipe.drop_layers}, but the model has only {layers}; drop fewer")
-    if recipe.text and any(layer.experts for layer in blueprint.config.layers):
+    if recipe.text and blueprint.config.has_experts:
         raise OptionError(
             f"{blueprint.origin.model} is a mixture of experts, which cannot be calibrated or pruned yet; "
             "give --quantization alone"

@@ -95,7 +95,8 @@ def write_gguf(model: str, format: str, path: Path) -> None:
     from pallasite.model.loading import Blueprint
 
     blueprint, half = Blueprint.find(model), path.with_suffix(".f16")
-    config, spec = blueprint.config, blueprint.config.layers[0].attention
+    config = blueprint.config
+    [spec] = config.attention_specs
     writer = gguf.GGUFWriter(half, "llama")
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(config.vocab_size)
@@ -105,7 +106,7 @@ def write_gguf(model: str, format: str, path: Path) -> None:
     writer.add_feed_forward_length(config.mlp_width)
     writer.add_head_count(spec.heads)
     writer.add_head_count_kv(spec.kv_heads)
-    writer.add_layer_norm_rms_eps(config.norm_eps)
+    writer.add_layer_norm_rms_eps(config.head.norm.eps)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(config.layers))
     for file in weight_files(blueprint.folder):
         for name, tensor in load_file(file).items():

@@ -1,6 +1,7 @@
 """The table from logical axes to mesh axes, and how an axis is cut into equal shares."""
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 TENSOR = "tensor"
@@ -12,9 +13,12 @@ MESH_AXES: dict[str, str | None] = {
     "mlp": TENSOR,  # also within each expert
     "vocab": TENSOR,
     "width": None,
+    "head": None,  # the elements of one head
     "experts": None,
     "positions": None,
 }
+WEIGHT_GROUP = 32  # quantized weights have a scale for so many inputs, so a cut of the inputs must not part them
+UNITS = {"mlp": WEIGHT_GROUP, "vocab": 128}  # shares are multiples of these; 128 is a tile of the GPU's kernels
 
 
 class Cut(NamedTuple):
@@ -37,14 +41,65 @@ def even(size: int, shards: int, unit: int = 1) -> Cut:
     return Cut(share, tuple(range(min(i * share, size), min((i + 1) * share, size)) for i in range(shards)))
 
 
-def heads(query_heads: int, kv_heads: int, shards: int, unit: int) -> tuple[Cut, Cut]:
-    """Query heads, in multiples of `unit`, and the KV heads that they attend to."""
-    group, copies = query_heads // kv_heads, shards // kv_heads
-    if copies < 2 or group % unit:
-        keys = even(kv_heads, shards, unit // math.gcd(unit, group))
-        return keys.times(group), keys
-    # Each KV head is on several devices, which share out its query heads.
-    share, idle = even(group, copies, unit), [range(0)] * (shards - copies * kv_heads)
-    queries = [range(h * group + span.start, h * group + span.stop) for h in range(kv_heads) for span in share.spans]
-    owners = [range(h, h + 1) for h in range(kv_heads) for _ in share.spans]
-    return Cut(share.size, (*queries, *idle)), Cut(1, (*owners, *idle))
+@dataclass(frozen=True)
+class Axis:
+    """One axis of a tensor, as the block that asks for the tensor declares it."""
+
+    name: str  # a key of MESH_AXES
+    size: int
+
+    def __post_init__(self) -> None:
+        if self.name not in MESH_AXES:
+            raise ValueError(f"{self.name!r} is no logical axis; add it to MESH_AXES, which says how it is shared out")
+
+    @property
+    def is_split(self) -> bool:
+        return MESH_AXES[self.name] is not None
+
+    def cut(self, shards: int) -> Cut:
+        return even(self.size, shards, UNITS[self.name]) if self.is_split else whole(self.size, shards)
+
+
+class Heads(NamedTuple):
+    """Query heads and the KV heads that they attend to, which must end up on the same devices."""
+
+    queries: int
+    keys: int
+    head_size: int
+
+    @property
+    def query_axis(self) -> Axis:
+        return _HeadsAxis("heads", self.queries * self.head_size, self)
+
+    @property
+    def kv_axis(self) -> Axis:
+        return _HeadsAxis("kv_heads", self.keys * self.head_size, self)
+
+    def cuts(self, shards: int) -> tuple[Cut, Cut]:
+        """Of the query heads and of the KV heads, counted in heads."""
+        unit = WEIGHT_GROUP // math.gcd(WEIGHT_GROUP, self.head_size)  # the fewest heads that fill whole groups
+        queries_per_key = self.queries // self.keys
+        copies = shards // self.keys
+        if copies < 2 or queries_per_key % unit:
+            keys = even(self.keys, shards, unit // math.gcd(unit, queries_per_key))
+            return keys.times(queries_per_key), keys
+
+        # Each KV head is on several devices, which share out its query heads.
+        share = even(queries_per_key, copies, unit)
+        query_spans, key_spans = [], []
+        for key in range(self.keys):
+            first = key * queries_per_key
+            for span in share.spans:
+                query_spans.append(range(first + span.start, first + span.stop))
+                key_spans.append(range(key, key + 1))
+        idle = [range(0)] * (shards - len(key_spans))
+        return Cut(share.size, (*query_spans, *idle)), Cut(1, (*key_spans, *idle))
+
+
+@dataclass(frozen=True)
+class _HeadsAxis(Axis):
+    heads: Heads
+
+    def cut(self, shards: int) -> Cut:
+        queries, keys = self.heads.cuts(shards)
+        return (queries if self.name == "heads" else keys).times(self.heads.head_size)

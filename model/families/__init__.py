@@ -1,8 +1,8 @@
 """The model families, by the `model_type` in their config.json."""
 
 from pallasite.model.families import gemma, gpt2, llama, mistral, mpt, qwen
+from pallasite.model.families.checkpoint_config import CheckpointConfig
 from pallasite.model.families.family import Family
-from pallasite.model.settings import Settings
 
 FAMILIES = {
     "gemma2": gemma.GEMMA2,
@@ -21,7 +21,7 @@ FAMILIES = {
 OTHER_HEADS = ("Classification", "QuestionAnswering", "RewardModel")
 
 
-def family_of(settings: Settings) -> Family:
+def family_of(settings: CheckpointConfig) -> Family:
     model_type = settings.get("model_type", "")
     if model_type not in FAMILIES:
         settings.refuse("model_type", f"Pallasite runs {', '.join(FAMILIES)}")

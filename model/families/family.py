@@ -3,16 +3,17 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from pallasite.model.config import ExpertsConfig, ModelConfig
+from pallasite.model.config import ModelConfig
+from pallasite.model.families.checkpoint_config import CheckpointConfig
+from pallasite.model.layers.experts import ExpertsConfig
 from pallasite.model.ops.reference import Activation
-from pallasite.model.settings import Settings
 
 FUNCTIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
 
 
 @dataclass(frozen=True)
 class Family:
-    read_config: Callable[[Settings], ModelConfig]
+    read_config: Callable[[CheckpointConfig], ModelConfig]
     # Our block's name to the checkpoint's modules, which are joined along their outputs. `{}` is the layer,
     # and `{expert}` the expert.
     modules: Mapping[str, tuple[str, ...]]
@@ -38,16 +39,17 @@ class Family:
         return key
 
 
-def read_activation(settings: Settings, name: str, default: str, gated: bool) -> Activation:
+def read_activation(settings: CheckpointConfig, name: str, default: str, gated: bool) -> Activation:
     function = settings.get(name, default)
     if function not in FUNCTIONS:
         settings.refuse(name, f"Pallasite knows {', '.join(FUNCTIONS)}")
     return Activation(FUNCTIONS[function], gated)
 
 
-def read_experts(settings: Settings, width: int, renormalized: bool) -> ExpertsConfig:
+def read_experts(settings: CheckpointConfig, expert_width: int, renormalized: bool) -> ExpertsConfig:
     count = settings.size("num_local_experts", settings.optional_size("num_experts"))  # transformers takes either
     active = settings.size("num_experts_per_tok")
     if active > count:
         settings.refuse("num_experts_per_tok", f"there are only {count} experts")
-    return ExpertsConfig(count, active, width, renormalized)
+    activation = read_activation(settings, "hidden_act", "silu", gated=True)
+    return ExpertsConfig(count, active, expert_width, activation, renormalized)

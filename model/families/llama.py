@@ -3,37 +3,38 @@
 from collections.abc import Callable
 
 from pallasite.model.attention import AttentionSpec
-from pallasite.model.config import LayerConfig, ModelConfig
+from pallasite.model.config import HeadConfig, ModelConfig
+from pallasite.model.families.checkpoint_config import CheckpointConfig
 from pallasite.model.families.family import Family, read_activation
-from pallasite.model.rotary import LAYER_TYPES, read_rotary
-from pallasite.model.settings import Settings
+from pallasite.model.families.rope import LAYER_TYPES, read_rotary
+from pallasite.model.layers.attention import AttentionConfig
+from pallasite.model.layers.layer import LayerConfig
+from pallasite.model.layers.mlp import MlpConfig
+from pallasite.model.layers.norms import NormConfig
 
 
-def read_config(settings: Settings, is_windowed: Callable[[int], bool] = lambda index: False) -> ModelConfig:
+def read_config(settings: CheckpointConfig, is_windowed: Callable[[int], bool] = lambda index: False) -> ModelConfig:
     """`is_windowed` says which layers have the sliding window, where config.json does not list their types."""
     settings = settings.with_defaults(max_position_embeddings=2048)
     count = settings.size("num_hidden_layers")
-    types = settings.get("layer_types", [LAYER_TYPES[is_windowed(index)] for index in range(count)])
-    if len(types) != count or any(each not in LAYER_TYPES for each in types):
+    layer_types = settings.get("layer_types", [LAYER_TYPES[is_windowed(index)] for index in range(count)])
+    if len(layer_types) != count or any(each not in LAYER_TYPES for each in layer_types):
         settings.refuse("layer_types", f"each of the {count} layers must be {' or '.join(LAYER_TYPES)}")
-    layers = {each: _read_layer(settings, each) for each in dict.fromkeys(types)}
-    reach = min(layer.rotary.reach for layer in layers.values() if layer.rotary)
+    attention = {each: _read_attention(settings, each) for each in dict.fromkeys(layer_types)}
+    scaled_context = min(each.rotary.scaled_context for each in attention.values() if each.rotary)
+    activation = read_activation(settings, "hidden_act", "silu", gated=True)
+    mlp = MlpConfig(settings.size("intermediate_size"), activation, bias=settings.get("mlp_bias", False))
+    norm = NormConfig(settings.number("rms_norm_eps", 1e-6))
     return ModelConfig(
         vocab_size=settings.size("vocab_size"),
         width=settings.size("hidden_size"),
-        mlp_width=settings.size("intermediate_size"),
-        context_length=max(settings.size("max_position_embeddings"), reach),
-        layers=tuple(layers[each] for each in types),
-        activation=read_activation(settings, "hidden_act", "silu", gated=True),
-        norm_eps=settings.number("rms_norm_eps", 1e-6),
-        tied_embeddings=settings.get("tie_word_embeddings", False),
-        qkv_bias=settings.get("attention_bias", False),
-        attention_out_bias=settings.get("attention_bias", False),
-        mlp_bias=settings.get("mlp_bias", False),
+        context_length=max(settings.size("max_position_embeddings"), scaled_context),
+        layers=tuple(LayerConfig(attention[each], mlp, norm) for each in layer_types),
+        head=HeadConfig(norm, tied=settings.get("tie_word_embeddings", False)),
     )
 
 
-def _read_layer(settings: Settings, layer_type: str) -> LayerConfig:
+def _read_attention(settings: CheckpointConfig, layer_type: str) -> AttentionConfig:
     heads = settings.size("num_attention_heads")
     kv_heads = settings.size("num_key_value_heads", heads)
     head_size = settings.size("head_dim", settings.size("hidden_size") // heads)
@@ -43,7 +44,8 @@ def _read_layer(settings: Settings, layer_type: str) -> LayerConfig:
         settings.refuse("head_dim", f"rotary positions need heads of an even size, not {head_size}")
     window = settings.optional_size("sliding_window") if layer_type == "sliding_attention" else None
     spec = AttentionSpec(heads, kv_heads, head_size, head_size**-0.5, window)
-    return LayerConfig(spec, read_rotary(settings, head_size, layer_type))
+    bias = settings.get("attention_bias", False)
+    return AttentionConfig(spec, read_rotary(settings, head_size, layer_type), qkv_bias=bias, out_bias=bias)
 
 
 LLAMA = Family(

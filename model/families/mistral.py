@@ -4,22 +4,23 @@ from dataclasses import replace
 
 from pallasite.model.config import ModelConfig
 from pallasite.model.families import llama
+from pallasite.model.families.checkpoint_config import CheckpointConfig
+from pallasite.model.families.edits import with_every_layer
 from pallasite.model.families.family import read_experts
-from pallasite.model.settings import Settings
 
 
-def read_mistral(settings: Settings) -> ModelConfig:
+def read_mistral(settings: CheckpointConfig) -> ModelConfig:
     settings = settings.with_defaults(num_key_value_heads=8, max_position_embeddings=131_072, sliding_window=4096)
     return llama.read_config(settings, is_windowed=lambda index: True)
 
 
-def read_mixtral(settings: Settings) -> ModelConfig:
+def read_mixtral(settings: CheckpointConfig) -> ModelConfig:
     settings = settings.with_defaults(
         sliding_window=None, rope_theta=1e6, rms_norm_eps=1e-5, num_experts=8, num_experts_per_tok=2
     )
     config = read_mistral(settings)
-    experts = read_experts(settings, config.mlp_width, renormalized=True)
-    return replace(config, layers=tuple(replace(layer, experts=experts) for layer in config.layers))
+    experts = read_experts(settings, settings.size("intermediate_size"), renormalized=True)
+    return with_every_layer(config, feed_forward=experts)
 
 
 MISTRAL = replace(llama.LLAMA, read_config=read_mistral)

@@ -1,33 +1,39 @@
 """MPT: layer norms without biases, and ALiBi in place of positions."""
 
 from pallasite.model.attention import AttentionSpec
-from pallasite.model.config import LayerConfig, ModelConfig
+from pallasite.model.config import HeadConfig, ModelConfig
+from pallasite.model.families.checkpoint_config import CheckpointConfig
 from pallasite.model.families.family import Family
+from pallasite.model.layers.attention import AttentionConfig
+from pallasite.model.layers.layer import LayerConfig
+from pallasite.model.layers.mlp import MlpConfig
+from pallasite.model.layers.norms import NormConfig
 from pallasite.model.ops.reference import Activation
-from pallasite.model.settings import Settings
 
 
-def read_config(settings: Settings) -> ModelConfig:
+def read_config(settings: CheckpointConfig) -> ModelConfig:
     _refuse_variants(settings)
-    attention = settings.section("attn_config")
-    width, heads = settings.size("d_model"), settings.size("n_heads")
+    width = settings.size("d_model")
+    attention = _read_attention(settings, width)
+    mlp = MlpConfig(int(width * settings.number("expansion_ratio", 4)), Activation("gelu", gated=False))
+    norm = NormConfig(settings.number("layer_norm_epsilon", settings.number("norm_eps", 1e-5)), centered=True)
+    return ModelConfig(
+        vocab_size=settings.size("vocab_size"),
+        width=width,
+        context_length=settings.size("max_seq_len", 2048),
+        layers=(LayerConfig(attention, mlp, norm),) * settings.size("n_layers"),
+        head=HeadConfig(norm, tied=settings.get("tie_word_embeddings", True)),
+    )
+
+
+def _read_attention(settings: CheckpointConfig, width: int) -> AttentionConfig:
+    attention, heads = settings.section("attn_config"), settings.size("n_heads")
     if width % heads:
         settings.refuse("n_heads", f"it must divide d_model, which is {width}")
     scale = attention.number("softmax_scale", (width // heads) ** -0.5)
     slopes = alibi_slopes(heads, attention.number("alibi_bias_max", 8))
-    layer = LayerConfig(AttentionSpec(heads, heads, width // heads, scale, alibi_slopes=slopes), None)
-    return ModelConfig(
-        vocab_size=settings.size("vocab_size"),
-        width=width,
-        mlp_width=int(width * settings.number("expansion_ratio", 4)),
-        context_length=settings.size("max_seq_len", 2048),
-        layers=(layer,) * settings.size("n_layers"),
-        activation=Activation("gelu", gated=False),
-        norm_eps=settings.number("layer_norm_epsilon", settings.number("norm_eps", 1e-5)),
-        centered_norms=True,
-        tied_embeddings=settings.get("tie_word_embeddings", True),
-        qkv_limit=attention.number("clip_qkv") if attention.get("clip_qkv", 0.0) else None,
-    )
+    limit = attention.number("clip_qkv") if attention.get("clip_qkv", 0.0) else None
+    return AttentionConfig(AttentionSpec(heads, heads, width // heads, scale, alibi_slopes=slopes), qkv_limit=limit)
 
 
 def alibi_slopes(heads: int, largest_exponent: float) -> tuple[float, ...]:
@@ -37,7 +43,7 @@ def alibi_slopes(heads: int, largest_exponent: float) -> tuple[float, ...]:
     return tuple(series if count == heads else (series[1::2] + series[::2])[:heads])
 
 
-def _refuse_variants(settings: Settings) -> None:
+def _refuse_variants(settings: CheckpointConfig) -> None:
     """MosaicML's training code can make many models that none of the published ones is."""
     attention, mlp = settings.section("attn_config"), settings.section("ffn_config")
     settings.require("no_bias", True)

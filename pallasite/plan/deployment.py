@@ -13,7 +13,6 @@ from pallasite.model.errors import OptionError
 from pallasite.model.loaded import Model
 from pallasite.model.loading import Blueprint
 from pallasite.model.ops.choice import choose_ops, choose_types
-from pallasite.model.partition import shard_config, stage_layers
 from pallasite.model.weights import WeightFormats
 from pallasite.plan.footprint import Footprint
 from pallasite.plan.hardware import Card, Link, card_of_kind
@@ -24,7 +23,7 @@ from pallasite.runtime.options import MOST_SEQUENCES, EngineOptions
 from pallasite.runtime.programs import geometry_of
 from pallasite.sharding.collectives import TensorAxis
 
-ALL_REDUCES_A_LAYER = 2  # after attention, and after the MLP
+ALL_REDUCES_A_LAYER = 2  # after the mixer, and after the feed-forward
 STREAM_BYTES = 4  # the residual stream is float32
 
 
@@ -72,8 +71,8 @@ class Deployment:
     @functools.cached_property
     def stages(self) -> list[Footprint]:
         """What one device of each pipeline stage holds."""
-        shard = shard_config(self.whole.config, self.options.tensor_parallel_size)
-        spans = stage_layers(shard, self.options.pipeline_parallel_size)
+        shard = self.whole.config.sharded(self.options.tensor_parallel_size)
+        spans = shard.stage_spans(self.options.pipeline_parallel_size)
         return [replace(self.whole, config=shard, span=span) for span in spans]
 
     @functools.cached_property

@@ -10,12 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallasite.model.config import LayerConfig, ModelConfig
+from pallasite.model.config import ModelConfig
 from pallasite.model.decoder import Decoder
+from pallasite.model.layers.cache import CacheSpec
+from pallasite.model.layers.layer import LayerConfig
 from pallasite.model.matrix import FLOAT_FORMATS, Matrix
 from pallasite.model.ops.cpu import CpuOps
 from pallasite.model.ops.plain_cpu import PlainCpuOps
 from pallasite.model.ops.reference import Ops
+from pallasite.model.partition import TensorAxes
 from pallasite.model.quantize import quantize
 from pallasite.model.weights import Name, WeightFormats, Weights
 from pallasite.plan.roofline import Work
@@ -26,11 +29,17 @@ class Size(NamedTuple):
     multiplied: int  # weights in matrices
 
 
-class Sizes(NamedTuple):
+class LayerSize(NamedTuple):
+    dense: Size  # what every token uses
+    experts: Size
+    cache_bytes_a_token: int
+
+
+class ModelSize(NamedTuple):
     looked_up: Size  # the embedding and learned positions, of which a step reads next to nothing
     head: Size  # with the last norm
     shared: int  # bytes that are in both, where they are tied
-    layers: dict[LayerConfig, tuple[Size, Size]]  # what every token uses, and the experts
+    layers: dict[LayerConfig, LayerSize]
 
 
 @dataclass(frozen=True)
@@ -59,7 +68,7 @@ class Footprint:
     @property
     def weight_bytes(self) -> int:
         sizes = self._sizes
-        layers = sum(count * (dense.bytes + experts.bytes) for _, count, dense, experts in self._layers)
+        layers = sum(count * (size.dense.bytes + size.experts.bytes) for _, count, size in self._layer_kinds)
         ends = self.has_embedding * sizes.looked_up.bytes + self.has_head * sizes.head.bytes
         return layers + ends - (self.has_embedding and self.has_head) * sizes.shared
 
@@ -67,42 +76,40 @@ class Footprint:
         """The matrix products of one step of so many tokens, of which `rows` go through the head."""
         head = self._sizes.head
         work = Work(2 * rows * head.multiplied, head.bytes * min(rows, 1)) * self.has_head
-        for layer, count, dense, experts in self._layers:
-            chance = layer.experts.active / layer.experts.count if layer.experts else 0  # if routing is even
-            multiplied, read = experts.multiplied * chance, experts.bytes * (1 - (1 - chance) ** tokens)
-            work += Work(2 * tokens * (dense.multiplied + multiplied), dense.bytes + read) * count
+        for layer, count, size in self._layer_kinds:
+            share = layer.feed_forward.expert_share
+            wanted_share = 1 - (1 - share) ** tokens  # by at least one token, if routing is even
+            multiplied = size.dense.multiplied + size.experts.multiplied * share
+            read = size.dense.bytes + size.experts.bytes * wanted_share
+            work += Work(2 * tokens * multiplied, read) * count
         return work
 
     def attention(self, cached: int, tokens: int) -> Work:
         """That of decoding so many tokens of one sequence, each of which reads the cache for itself."""
         work = Work()
-        for layer, count, *_ in self._layers:
-            spec = layer.attention
-            pairs = _pairs(cached + tokens, spec.window) - _pairs(cached, spec.window)
-            work += Work(4 * spec.heads * spec.head_size, self._cache_bytes_a_token) * (count * pairs)
+        for layer, count, size in self._layer_kinds:
+            window = layer.mixer.cache.window
+            pairs = _pairs(cached + tokens, window) - _pairs(cached, window)
+            work += Work(layer.mixer.flops_per_cached_token, size.cache_bytes_a_token) * (count * pairs)
         return work
 
     def prefill(self, length: int, cached: int = 0, steps: float | None = None) -> tuple[Work, Work]:
         """The products and the attention of one prompt, by default in as few steps as there can be."""
         tokens = max(length - cached, 1)
         steps = steps or math.ceil(tokens / self.step_tokens)
-        attention = Work(self.attention(cached, tokens).flops, self._cache_bytes_a_token * len(self.layers) * tokens)
+        written = tokens * sum(count * size.cache_bytes_a_token for _, count, size in self._layer_kinds)
+        attention = Work(self.attention(cached, tokens).flops, written)
         return self.products(tokens / steps, 1 / steps) * steps, attention
 
     @functools.cached_property
-    def _sizes(self) -> Sizes:
+    def _sizes(self) -> ModelSize:
         kinds = tuple(dict.fromkeys(self.config.layers))
-        return _sizes_of(replace(self.config, layers=kinds), self.ops, self.formats)
+        return _sizes_of(replace(self.config, layers=kinds), self.ops, self.formats, self.cache_dtype)
 
     @functools.cached_property
-    def _layers(self) -> list[tuple[LayerConfig, int, Size, Size]]:
-        return [(layer, count, *self._sizes.layers[layer]) for layer, count in Counter(self.layers).items()]
-
-    @functools.cached_property
-    def _cache_bytes_a_token(self) -> int:
-        """In one layer."""
-        page = jax.eval_shape(lambda: self.ops.new_pages(1, self.config.layers[0].attention, self.cache_dtype))
-        return _bytes(page) // self.ops.page_size
+    def _layer_kinds(self) -> list[tuple[LayerConfig, int, LayerSize]]:
+        """Each kind of layer, with how many there are."""
+        return [(layer, count, self._sizes.layers[layer]) for layer, count in Counter(self.layers).items()]
 
 
 def _pairs(length: int, window: int | None) -> int:
@@ -111,8 +118,9 @@ def _pairs(length: int, window: int | None) -> int:
     return growing * (growing + 1) // 2 + (length - growing) * growing
 
 
-def _zeros(formats: WeightFormats, name: Name, outputs: tuple[int, ...], inputs: int | None) -> Any:
+def _zeros(formats: WeightFormats, name: Name, axes: TensorAxes) -> Any:
     """A tensor in the plain layout. Quantizing only one row of it saves most of the time of tracing."""
+    outputs, inputs = axes.sizes
     rows = (*([name.experts] if name.experts else []), sum(outputs))
     if inputs is None:
         return jnp.zeros(rows, jnp.float32)
@@ -128,7 +136,7 @@ def _plain_row(inputs: int, format: str) -> Matrix:
 
 
 @functools.lru_cache(64)
-def _sizes_of(config: ModelConfig, ops: Ops, formats: WeightFormats) -> Sizes:
+def _sizes_of(config: ModelConfig, ops: Ops, formats: WeightFormats, cache_dtype: str) -> ModelSize:
     decoder = jax.eval_shape(lambda: Decoder(Weights(functools.partial(_zeros, formats)), config))
 
     def size(*modules: Any, of_experts: bool = False) -> Size:
@@ -138,13 +146,22 @@ def _sizes_of(config: ModelConfig, ops: Ops, formats: WeightFormats) -> Sizes:
         vectors = _bytes([tensor for tensor in tensors if not isinstance(tensor, Matrix)])
         return Size(vectors + sum(_packed_bytes(m, ops) for m in matrices), sum(math.prod(m.shape) for m in matrices))
 
-    layers = zip(config.layers, decoder.layers, strict=True)
-    return Sizes(
+    layers = {
+        kind: LayerSize(size(layer), size(layer, of_experts=True), _bytes_a_token(kind.mixer.cache, ops, cache_dtype))
+        for kind, layer in zip(config.layers, decoder.layers, strict=True)
+    }
+    return ModelSize(
         looked_up=size(decoder.embedding, decoder.positions),
-        head=size(decoder.embedding if config.tied_embeddings else decoder.head, decoder.final_norm),
-        shared=size(decoder.embedding).bytes * config.tied_embeddings,
-        layers={own: (size(layer), size(layer, of_experts=True)) for own, layer in layers},
+        head=size(decoder.embedding if config.head.tied else decoder.head, decoder.final_norm),
+        shared=size(decoder.embedding).bytes * config.head.tied,
+        layers=layers,
     )
+
+
+@functools.lru_cache(64)
+def _bytes_a_token(cache: CacheSpec, ops: Ops, cache_dtype: str) -> int:
+    page = jax.eval_shape(lambda: cache.new_pages(ops, 1, cache_dtype))
+    return _bytes(page) // ops.page_size
 
 
 def _packed_bytes(matrix: Matrix, ops: Ops) -> int:

@@ -27,7 +27,8 @@ MOST_GROWTH_BYTES = 32 << 20  # from the second quarter of the run to the last
 
 def pool_bytes(model: str) -> int:
     layers = Blueprint.find(model, None, dummy=True).config.layers
-    return POOL_TOKENS * sum(2 * layer.attention.kv_heads * layer.attention.head_size * 2 for layer in layers)
+    shapes = [layer.mixer.cache.shape for layer in layers]
+    return POOL_TOKENS * sum(2 * shape.kv_heads * shape.head_size * 2 for shape in shapes)
 
 
 async def load(server: Server, args: argparse.Namespace, tally: Tally) -> list[int]:

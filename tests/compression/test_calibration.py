@@ -54,7 +54,7 @@ def test_pruning_drops_the_idle_layer_keeps_the_others_settings_and_distils(comm
     original = tiny.write_checkpoint(tmp_path / "original", config, tensors)
     flags = "--drop-layers", 1, "--calibrate", text_file, "--calibration-tokens", 4096
     assert "Dropped layer 1." in command("compress", original, "-o", tmp_path / "out", *flags).stderr
-    assert [layer.attention.window for layer in Blueprint.find(tmp_path / "out").config.layers] == [None, 20]
+    assert [layer.mixer.spec.window for layer in Blueprint.find(tmp_path / "out").config.layers] == [None, 20]
     for name in ("self_attn.o_proj", "mlp.down_proj"):
         tensors[f"model.layers.1.{name}.weight"][:] = 0
     undistilled = tiny.write_checkpoint(tmp_path / "undistilled", config, tensors)

@@ -4,9 +4,6 @@ import random
 from collections import Counter
 from itertools import zip_longest
 
-import pytest
-
-from pallasite.model.layer_groups import LayerGroups
 from pallasite.runtime.paging import Geometry, Paging
 from pallasite.runtime.scheduler import Plan, Scheduler
 from pallasite.runtime.sequence import Sequence
@@ -161,11 +158,3 @@ def test_a_windowed_group_holds_a_window_and_a_chunk_however_long_the_text():
         most = [max(pair) for pair in zip(most, map(len, sequence.pages or [[], []]), strict=True)]
         simulation.step()
     assert most == [(16 + 8) // 4, 300 // 4]
-
-
-@pytest.mark.parametrize("windows", [[None] * 3, [4, None] * 3, [4, 4, 4, None] * 2 + [4], [None] * 5 + [4] * 4])
-def test_no_two_layers_share_a_place_in_the_pool(windows):
-    groups = LayerGroups.of(windows)
-    assert len(set(groups.places)) == len(windows)
-    assert [groups.windows[group] for group, _ in groups.places] == windows
-    assert max(array for _, array in groups.places) < groups.depth

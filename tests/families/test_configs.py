@@ -7,16 +7,16 @@ from families import cases
 
 from pallasite.model.errors import CheckpointError
 from pallasite.model.families import FAMILIES, family_of
-from pallasite.model.settings import Settings
+from pallasite.model.families.checkpoint_config import CheckpointConfig
 
 
 def read(values):
-    settings = Settings(values)
+    settings = CheckpointConfig(values)
     return family_of(settings).read_config(settings)
 
 
 def windows(values):
-    return [layer.attention.window for layer in read(values).layers]
+    return [layer.mixer.spec.window for layer in read(values).layers]
 
 
 def without(values, *names):
@@ -39,11 +39,11 @@ def test_multimodal_gemma_states_only_what_differs_from_the_defaults():
         {"model_type": "gemma3", "text_config": text | {"rope_scaling": {"rope_type": "linear", "factor": 8}}}
     )
     local, full = config.layers[4:6]
-    assert (config.vocab_size, config.context_length, config.tied_embeddings) == (262_208, 131_072, True)
-    assert (full.attention.heads, full.attention.kv_heads, full.attention.head_size) == (8, 4, 256)
-    assert [index for index, layer in enumerate(config.layers) if not layer.attention.window] == [5, 11, 17, 23, 29]
-    assert local.rotary.frequencies[64] == pytest.approx(1e4**-0.5)
-    assert full.rotary.frequencies[64] == pytest.approx(1e6**-0.5 / 8)
+    assert (config.vocab_size, config.context_length, config.head.tied) == (262_208, 131_072, True)
+    assert (full.mixer.spec.heads, full.mixer.spec.kv_heads, full.mixer.spec.head_size) == (8, 4, 256)
+    assert [index for index, layer in enumerate(config.layers) if not layer.mixer.spec.window] == [5, 11, 17, 23, 29]
+    assert local.mixer.rotary.frequencies[64] == pytest.approx(1e4**-0.5)
+    assert full.mixer.rotary.frequencies[64] == pytest.approx(1e6**-0.5 / 8)
 
 
 def test_null_switches_a_window_or_cap_off_but_absence_does_not():
@@ -51,8 +51,8 @@ def test_null_switches_a_window_or_cap_off_but_absence_does_not():
     assert windows(mistral | {"sliding_window": None}) == [None, None]
     assert windows(without(mistral, "sliding_window")) == [4096, 4096]
     assert windows(without(cases.CASES["mixtral"], "sliding_window")) == [None, None]
-    assert read(gemma | {"final_logit_softcapping": None}).logit_cap is None
-    assert read(without(gemma, "final_logit_softcapping")).logit_cap == 30
+    assert read(gemma | {"final_logit_softcapping": None}).head.soft_cap is None
+    assert read(without(gemma, "final_logit_softcapping")).head.soft_cap == 30
 
 
 def test_yarn_added_by_hand_lengthens_the_context_and_keeps_the_base():

@@ -3,10 +3,10 @@ import numpy as np
 import pytest
 from families import cases
 
-from pallasite.model.config import ExpertsConfig
+from pallasite.model.layers.experts import ExpertsConfig, route
 from pallasite.model.loading import Blueprint
 from pallasite.model.ops.batch import RowBatch
-from pallasite.model.routing import route
+from pallasite.model.ops.reference import Activation
 from pallasite.sharding.mesh import DeviceGroup
 
 run_block = jax.jit(lambda block, ops, x, batch: block(ops, x, batch), static_argnums=1)
@@ -18,7 +18,8 @@ def padded(x, rows):
 
 def test_padding_goes_to_no_expert():
     logits, batch = padded(np.float32([[0, 3, 1, 2], [5, 4, 0, 0]]), rows=5)
-    routes = jax.jit(route, static_argnums=2)(logits, batch, ExpertsConfig(count=4, active=2, width=8))
+    config = ExpertsConfig(count=4, active=2, expert_width=8, activation=Activation("silu", gated=True))
+    routes = jax.jit(route, static_argnums=2)(logits, batch, config)
     assert routes.batch.group_sizes.tolist() == [1, 2, 0, 1]
     assert routes.tokens[:4].tolist() == [1, 0, 1, 0]
 

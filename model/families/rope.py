@@ -1,14 +1,12 @@
-"""Rotary positions, and the scalings that stretch them over a longer context."""
+"""Reading rotary positions from config.json, with the scalings that stretch them over a longer context."""
 
 import math
-from dataclasses import dataclass
 
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Float
 
-from pallasite.model.attention import Rotation
-from pallasite.model.settings import Settings
+from pallasite.model.families.checkpoint_config import CheckpointConfig
+from pallasite.model.layers.rotary import Rotary
 
 LAYER_TYPES = ("full_attention", "sliding_attention")
 ORIGINAL_CONTEXT = "original_max_position_embeddings"
@@ -21,18 +19,7 @@ KNOWN_SETTINGS = {
 Frequencies = Float[np.ndarray, "half_head"]
 
 
-@dataclass(frozen=True)
-class Rotary:
-    frequencies: tuple[float, ...]  # radians a position, for each pair of a head's elements
-    magnitude: float = 1.0  # multiplies queries and keys
-    reach: int = 0  # the context that the scaling is made for, where it says so
-
-    def at(self, positions: Int[Array, "tokens"]) -> Rotation:
-        angles = positions[:, None].astype(jnp.float32) * np.array(self.frequencies, np.float32)
-        return Rotation(jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude)
-
-
-def read_rotary(settings: Settings, head_size: int, layer_type: str = "full_attention") -> Rotary:
+def read_rotary(settings: CheckpointConfig, head_size: int, layer_type: str = "full_attention") -> Rotary:
     """From `rope_parameters`, as transformers 5 saves it, or from `rope_theta` and `rope_scaling`, as 4 does."""
     rope = _parameters(settings, layer_type)
     theta = rope.number("rope_theta", settings.number("rope_theta", 10_000.0))
@@ -55,7 +42,7 @@ def read_rotary(settings: Settings, head_size: int, layer_type: str = "full_atte
     return Rotary(tuple(plain.tolist()))
 
 
-def _parameters(settings: Settings, layer_type: str) -> Settings:
+def _parameters(settings: CheckpointConfig, layer_type: str) -> CheckpointConfig:
     rope = settings.section("rope_parameters")
     if any(map(rope.has, LAYER_TYPES)):
         rope = rope.section(layer_type)
@@ -81,7 +68,7 @@ def _ramp(x: Frequencies, start: float, end: float) -> Frequencies:
     return np.clip((x - start) / ((end - start) or 1e-3), 0, 1)
 
 
-def _yarn_shares(rope: Settings, head_size: int, theta: float, original: int) -> Frequencies:
+def _yarn_shares(rope: CheckpointConfig, head_size: int, theta: float, original: int) -> Frequencies:
     def pair_that_turns(times: float) -> float:
         return head_size / 2 * math.log(original / (times * math.tau), theta)
 
@@ -91,7 +78,7 @@ def _yarn_shares(rope: Settings, head_size: int, theta: float, original: int) ->
     return _ramp(np.arange(head_size / 2), max(first, 0), min(last, head_size - 1))
 
 
-def _yarn_magnitude(rope: Settings, factor: float) -> float:
+def _yarn_magnitude(rope: CheckpointConfig, factor: float) -> float:
     growth = 0.1 * math.log(max(factor, 1))
     above, below = rope.get("mscale", 0.0), rope.get("mscale_all_dim", 0.0)
     usual = (1 + above * growth) / (1 + below * growth) if above and below else 1 + growth

@@ -1,0 +1,87 @@
+"""What mixers cache, and how the layers share one pool of pages for it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pallasite.model.attention import KVPages, KVShape
+from pallasite.model.ops.reference import Ops
+
+# The commonest kind of layer stays one group while it outnumbers the rarest by no more than this.
+MOST_PADDING = 1.25
+
+
+@dataclass(frozen=True)
+class PagedKV:
+    """A key and a value for each token, in pages."""
+
+    shape: KVShape
+    window: int | None = None  # pages that lie wholly behind this many positions are freed
+
+    def new_pages(self, ops: Ops, count: int, cache_dtype: str) -> KVPages:
+        return ops.new_pages(count, self.shape, cache_dtype)
+
+
+# What a mixer may declare. Another kind of cache is another class here, which `LayerGroups` gives a place.
+CacheSpec = PagedKV
+
+
+class Place(NamedTuple):
+    """Where a layer's cache is."""
+
+    group: int  # whose page table it follows
+    array: int  # of the pool
+
+
+class PoolLayout(NamedTuple):
+    """The pool of one pipeline stage. A page id names one page in each of its arrays, so it serves any one group."""
+
+    arrays: tuple[CacheSpec, ...]  # what each holds
+    places: tuple[Place, ...]  # of each layer of the stage
+
+
+@dataclass(frozen=True)
+class LayerGroups:
+    """Layers with the same window form groups of about equal size, each with a page table of its own.
+
+    So a windowed group can free pages that a full one could not, and any group can take those pages next.
+    """
+
+    windows: tuple[int | None, ...]  # of each group
+    cache_of_layer: tuple[CacheSpec, ...]
+    group_of_layer: tuple[int, ...]
+
+    @classmethod
+    def of(cls, caches: Sequence[CacheSpec]) -> "LayerGroups":
+        layers_by_window = Counter(cache.window for cache in caches)
+        fewest = min(layers_by_window.values())
+        most = max(layers_by_window.values())
+        group_size = most if most <= MOST_PADDING * fewest else fewest
+
+        groups: dict[tuple[int | None, int], int] = {}  # by window, and number among that window's groups
+        dealt = Counter[int | None]()
+        group_of_layer = []
+        for cache in caches:
+            # Layers are dealt to their window's groups in turn, so that any stage has an even part of each group.
+            group_count = -(-layers_by_window[cache.window] // group_size)
+            number = dealt[cache.window] % group_count
+            dealt[cache.window] += 1
+            group_of_layer.append(groups.setdefault((cache.window, number), len(groups)))
+        return cls(tuple(window for window, _ in groups), tuple(caches), tuple(group_of_layer))
+
+    def pool_layout(self, span: range) -> PoolLayout:
+        """The fewest arrays for these layers. Two share one if their pages are alike and their groups are not."""
+        arrays: list[CacheSpec] = []
+        places: list[Place] = []
+        taken: set[Place] = set()
+        for layer in span:
+            cache, group = self.cache_of_layer[layer], self.group_of_layer[layer]
+            alike = (Place(group, index) for index, held in enumerate(arrays) if held.shape == cache.shape)
+            place = next((place for place in alike if place not in taken), None)
+            if place is None:
+                place = Place(group, len(arrays))
+                arrays.append(cache)
+            places.append(place)
+            taken.add(place)
+        return PoolLayout(tuple(arrays), tuple(places))
