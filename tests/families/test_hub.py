@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import huggingface_hub
 import pytest
 from families import cases
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 
 from pallasite.model.errors import CheckpointError
 from pallasite.model.hub import find_folder
@@ -28,7 +28,7 @@ def remote(tmp_path, monkeypatch):
     def cached(repo, name, **_):
         return str(cache / name) if (cache / name).exists() else None
 
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", cached)
     return remote
