@@ -9,6 +9,7 @@ from typing import Any
 
 import tokenizers
 
+from pallasite.runtime.text.llama_prefix_space import with_configured_prefix_space
 from pallasite.runtime.tokenizer_config import TokenizerConfig, read_text
 
 LONG_TEXT = 2048  # in tokenizers 0.23, `encode` holds the GIL, and a longer text would stall every stream
@@ -16,7 +17,7 @@ LONG_TEXT = 2048  # in tokenizers 0.23, `encode` holds the GIL, and a longer tex
 
 class JsonVocabulary:
     def __init__(self, path: Path, config: TokenizerConfig) -> None:
-        source = read_text(path)
+        source = with_configured_prefix_space(read_text(path), config)
         self._backend = _load(source)
         # Tokens that were added after the file was written are listed only beside it.
         if late := {token.id: token for token in config.added_tokens if self.token_to_id(token.content) is None}:
@@ -25,7 +26,7 @@ class JsonVocabulary:
             spec["added_tokens"] += [asdict(late[id]) | flags for id in sorted(late.keys() - taken)]
             self._backend = _load(source := json.dumps(spec))
         self._source = source
-        added = self._backend.get_added_tokens_decoder()
+        added = _added_by_id(self._backend)
         implied = {role: added[id].content for role, id in config.special_token_ids.items() if id in added}
         self.special_tokens = implied | config.special_tokens
         self._declared_special = {*self.special_tokens.values(), *config.unnamed_special_tokens}
@@ -36,7 +37,7 @@ class JsonVocabulary:
         return self._backend.token_to_id(token)
 
     def added_tokens(self) -> dict[str, bool]:
-        tokens = self._backend.get_added_tokens_decoder().values()
+        tokens = _added_by_id(self._backend).values()
         return {token.content: token.special or token.content in self._declared_special for token in tokens}
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
@@ -67,6 +68,10 @@ def _load(source: str) -> Any:
     loaded.no_padding()
     loaded.no_truncation()
     return loaded
+
+
+def _added_by_id(backend: Any) -> Mapping[int, Any]:
+    return backend.added_tokens if hasattr(backend, "added_tokens") else backend.get_added_tokens_decoder()
 
 
 def _encode(backend: Any, text: str, add_special_tokens: bool) -> list[int]:

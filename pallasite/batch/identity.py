@@ -14,7 +14,15 @@ from pallasite.batch.errors import BatchError
 
 FORMAT_VERSION = 1
 # The other options change only speed, memory and rounding.
-ANSWER_CHANGING_OPTIONS = ("dtype", "quantization", "kv_cache_dtype", "max_model_len", "load_format", "seed")
+ANSWER_CHANGING_OPTIONS = (
+    "dtype",
+    "quantization",
+    "kv_cache_dtype",
+    "max_model_len",
+    "load_format",
+    "seed",
+    "allow_control_tokens",
+)
 START_OVER = "name another output, or delete this one to start over"
 
 

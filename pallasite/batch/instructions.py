@@ -17,7 +17,7 @@ from pallasite.protocol.bodies import CompletionBody, Sampling
 from pallasite.protocol.settings import completion_params
 from pallasite.runtime.admission import Admission, Prompt
 from pallasite.runtime.request import Request
-from pallasite.runtime.sampling_params import SamplingParams
+from pallasite.runtime.sampling_params import NO_SEED, SamplingParams
 from pallasite.runtime.structured_params import StructuredOutputsParams
 
 if TYPE_CHECKING:
@@ -82,7 +82,8 @@ class Instructions:
         if spelled := {name: fields[name] for name in fields.keys() & AS_OVER_HTTP}:
             read = completion_params(CompletionBody.read({"prompt": "", **spelled}))
             own |= {name: value for name in AS_OVER_HTTP if (value := getattr(read, name, None))}
-        own.setdefault("seed", self._seed_of(entry))
+        if own.get("seed", NO_SEED) == NO_SEED:
+            own["seed"] = self._seed_of(entry)
         params = dataclasses.replace(self.sampling, **own)
         request = engine.request(self._prompt(engine.admission, fields), params)
         return self._once_finished(entry, [request], lambda: records.simple_record(entry, request.output()))
@@ -93,6 +94,8 @@ class Instructions:
             raise RequestError("this is a file of OpenAI batch requests, so the line needs custom_id, url and body")
         if str(method := fields.get("method") or "POST").upper() != "POST":
             raise ApiError(f"method is {reprlib.repr(method)}, but must be POST", param="method")
+        if body.get("seed") == NO_SEED:
+            body = body | {"seed": None}
         defaults = self.settings | {"seed": self._seed_of(entry)}
         body = body | {name: value for name, value in defaults.items() if body.get(name) is None}
         call = prepare(engine, fields["url"], body, self.model_names)
@@ -111,6 +114,8 @@ class Instructions:
 
     def _prompt(self, admission: Admission, fields: Mapping[str, Any]) -> Prompt:
         variables = fields.get("chat_template_kwargs")
+        if isinstance(thinking := fields.get("enable_thinking"), bool) and isinstance(variables, Mapping | None):
+            variables = {"enable_thinking": thinking, **(variables or {})}
         opening = [{"role": "system", "content": self.system}] if self.system else []
         match fields:
             case {"messages": _} if "prompt" in fields or "prompt_token_ids" in fields:
@@ -129,7 +134,7 @@ class Instructions:
 
     def _seed_of(self, entry: Entry) -> int | None:
         """From the entry's place alone, so that it does not matter which run or replica answers it."""
-        if self.sampling.seed is not None or self.seed is None:
+        if self.sampling.has_seed or self.seed is None:
             return self.sampling.seed
         return int.from_bytes(hashlib.sha256(f"{self.seed} {entry.index}".encode()).digest()[:8]) >> 1
 

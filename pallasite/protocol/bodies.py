@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationErr
 
 from pallasite.nesting import MAX_NESTING, is_too_deep
 from pallasite.protocol.errors import ApiError
+from pallasite.protocol.unknown_fields import check_unknown_fields
 from pallasite.runtime.sampling_params import MAX_BIASES, MAX_LOGPROBS
 
 MAX_N = 128
@@ -29,7 +30,7 @@ def read_json(data: bytes | str) -> Any:
 
 
 class Fields(BaseModel):
-    """A null is as good as no field. An unknown field is refused by name, unless it is false or empty."""
+    """A null is as good as no field. An unknown field is refused by name, or warned of if it is false or empty."""
 
     model_config = ConfigDict(strict=True, json_schema_extra={"additionalProperties": False})
 
@@ -48,9 +49,7 @@ class Fields(BaseModel):
         if not isinstance(fields, dict):
             return fields
         known = {field.alias or name for name, field in cls.model_fields.items()}
-        for name, value in fields.items():
-            if name not in known and value is not False and value not in (None, "", [], {}):
-                raise ApiError(f"Pallasite does not support {reprlib.repr(name)}; leave it out", param=name[:100])
+        check_unknown_fields({name: value for name, value in fields.items() if name not in known})
         return {name: value for name, value in fields.items() if value is not None}
 
 

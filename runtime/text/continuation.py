@@ -1,5 +1,6 @@
 """Rendering a conversation up to the end of its last message's text, so that the model goes on from there."""
 
+import re
 import reprlib
 from collections.abc import Sequence
 from typing import Any
@@ -21,6 +22,7 @@ def render_unfinished(messages: Sequence[Message], field: str, render: Render) -
             f"continue_final_message cannot go on from {reprlib.repr(unfinished)}, because the chat template drops or "
             "rewrites it; change the last message, or give the prompt as plain text"
         )
+    before = re.sub(f"{END_TAG} ?", "", before)  # a template may write the message more than once
     return before if after.startswith(" ") else before.rstrip()
 
 
