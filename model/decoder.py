@@ -119,7 +119,7 @@ class Decoder(nnx.Module):
 def matrix_count(config: ModelConfig) -> int:
     """How many matrices the blocks ask for. Building blocks is slow, so each kind of layer is built once."""
     kinds = Counter(config.layers)
-    copies = {None: 1, **dict(enumerate(kinds.values()))}
+    copies: dict[int | None, int] = dict(enumerate(kinds.values()))  # by layer; the tables have none
     asked: dict[Name, TensorAxes] = {}
     Decoder(Weights(asked.__setitem__), replace(config, layers=tuple(kinds)))
-    return sum(copies[name.layer] for name, axes in asked.items() if axes.inputs is not None)
+    return sum(copies.get(name.layer, 1) for name, axes in asked.items() if axes.inputs is not None)
