@@ -4,6 +4,10 @@
 class PallasiteError(ValueError):
     """A mistake in what Pallasite was given. The engine stays usable."""
 
+    def __init__(self, *args: object, param: str | None = None) -> None:
+        super().__init__(*args)
+        self.param = param  # the setting or option at fault, if it is a single one
+
 
 class OptionError(PallasiteError):
     """An engine option is invalid, or cannot be met on this machine."""

@@ -1,4 +1,9 @@
-"""Settings declared once, as dataclass fields that carry their help text and their range."""
+"""Settings declared once, as dataclass fields that carry their help text and their range.
+
+These are not pydantic models, because every start imports them. Importing pydantic and building the two largest classes
+with it takes 0.10 s of CPU time, on top of the 0.23 s in which the whole command line imports (pydantic 2.14, Python
+3.11, a 2.6 GHz Xeon). Only HTTP and batch bodies, which are imported on demand, use pydantic.
+"""
 
 import dataclasses
 import math
@@ -55,6 +60,6 @@ def check_settings(settings: Any, error: type[PallasiteError]) -> None:
         if value is field.default:
             continue
         if not rule.accepts(value):
-            raise error(f"{field.name} is {reprlib.repr(value)}, but must be {rule.description}")
+            raise error(f"{field.name} is {reprlib.repr(value)}, but must be {rule.description}", param=field.name)
         if is_real(value):  # NumPy's numbers would overflow, or be refused, later
             object.__setattr__(settings, field.name, rule.kind(value))

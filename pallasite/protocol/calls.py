@@ -69,8 +69,18 @@ def prepare(engine: "Engine", url: str, body: Any, model_names: Sequence[str] | 
     try:
         return Call(checked, model, _requests(engine, checked))
     except RequestError as error:
-        subject = str(error).partition(" ")[0]  # the engine's messages begin with the setting at fault
-        raise ApiError(str(error), param=subject if subject in type(checked).model_fields else None) from None
+        raise ApiError(str(error), param=_body_field(checked, error.param)) from None
+
+
+def _body_field(body: CompletionBody | ChatBody, setting: str | None) -> str | None:
+    """The field of the body that became the engine's `setting`."""
+    if setting == "structured_outputs" and not body.structured_outputs:
+        return "response_format"
+    if isinstance(body, ChatBody) and setting == "prompt":
+        return "messages"
+    if isinstance(body, ChatBody) and setting == "max_tokens" and body.max_completion_tokens is not None:
+        return "max_completion_tokens"
+    return setting if setting in type(body).model_fields else None
 
 
 def _requests(engine: "Engine", body: CompletionBody | ChatBody) -> list[Request]:

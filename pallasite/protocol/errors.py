@@ -11,15 +11,17 @@ class ApiError(PallasiteError):
     """Clients retry 408, 409, 429 and 5xx, so a caller's mistake must get none of those."""
 
     def __init__(self, message: str, status: int = 400, param: str | None = None, code: str | None = None) -> None:
-        super().__init__(message)
-        self.status, self.param, self.code = status, param, code
+        super().__init__(message, param=param)
+        self.status, self.code = status, code
 
     @staticmethod
     def of(error: Exception) -> "ApiError":
         """What the caller is told when its request fails in the engine."""
         if isinstance(error, ApiError):
             return error
-        return ApiError(str(error), 400 if isinstance(error, RequestError) else 500)
+        if isinstance(error, RequestError):
+            return ApiError(str(error), param=error.param)
+        return ApiError(str(error), 500)
 
     def body(self) -> dict[str, Any]:
         kind = ERROR_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
