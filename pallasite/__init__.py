@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from pallasite.batch.errors import BatchError
 from pallasite.batch.summary import BatchSummary
+from pallasite.interrupts import keep_dropped_interrupts as _keep_dropped_interrupts
 from pallasite.model.errors import CheckpointError, OptionError, PallasiteError, RequestError
+from pallasite.runtime.execution.forks import watch_for_forks as _watch_for_forks
 from pallasite.runtime.outputs import (
     BeamSearchOutput,
     BeamSearchSequence,
@@ -44,6 +46,10 @@ __all__ = [
     "StructuredOutputsParams",
     "run_batch",
 ]
+
+# Both must be in place before JAX is imported, which may be long before a model loads.
+_keep_dropped_interrupts()
+_watch_for_forks()
 
 
 def __getattr__(name: str) -> Any:

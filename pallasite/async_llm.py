@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import threading
 import weakref
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any, Self
@@ -16,6 +15,7 @@ from pallasite.runtime.outputs import CompletionOutput, RequestOutput
 from pallasite.runtime.request import Request
 from pallasite.runtime.sampling_params import SamplingParams
 from pallasite.runtime.tokenizer import Tokenizer
+from pallasite.sharding import private_apis
 from pallasite.step_thread import StepThread, Unavailable
 
 CLOSED = "this AsyncLLM is closed; make a new one"
@@ -29,14 +29,13 @@ class AsyncLLM:
         steps = StepThread(LLM(model, **options)._engine)
         self._open_steps: StepThread | None = steps
         self._stop = weakref.finalize(self, steps.stop, CLOSED)
-        # `atexit` is too late: by then thread pools and JAX shut down under a warm-up or a step.
-        threading._register_atexit(self._stop)  # type: ignore[attr-defined]
+        private_apis.before_threads_shut_down(self._stop)
 
     async def generate(
         self, prompt: Prompt | Sequence[Message], sampling_params: SamplingParams | None = None
     ) -> RequestOutput:
         """The answer to a prompt or a conversation. Calls in progress share steps. Cancelling one stops it."""
-        request = await asyncio.to_thread(self._request, prompt, sampling_params)
+        request = await self._request(prompt, sampling_params)
         await self.steps.finish([request])
         return request.output()
 
@@ -44,7 +43,7 @@ class AsyncLLM:
         self, prompt: Prompt | Sequence[Message], sampling_params: SamplingParams | None = None
     ) -> AsyncGenerator[CompletionOutput, None]:
         """Pieces of the answer, each with only what is new. Closing or dropping the iterator stops it."""
-        request = await asyncio.to_thread(self._request, prompt, sampling_params)
+        request = await self._request(prompt, sampling_params)
         async with contextlib.aclosing(self.steps.run([request], streamed=True)) as news:
             async for pieces in news:
                 for _, piece in pieces:
@@ -76,8 +75,11 @@ class AsyncLLM:
             raise Unavailable(CLOSED)
         return self._open_steps
 
-    def _request(self, prompt: Any, params: SamplingParams | None) -> Request:
-        self.steps.raise_if_unavailable()
+    async def _request(self, prompt: Any, params: SamplingParams | None) -> Request:
+        self.steps.raise_if_unavailable()  # here, because in a forked child the loop's worker threads may be gone
+        return await asyncio.to_thread(self._admit, prompt, params)
+
+    def _admit(self, prompt: Any, params: SamplingParams | None) -> Request:
         engine = self.steps.engine
         single = engine.admission.conversation(prompt) if isinstance(prompt, list | tuple) else prompt
         return engine.request(single, SamplingParams() if params is None else params)

@@ -19,6 +19,7 @@ from pallasite.runtime.admission import Prompt
 from pallasite.runtime.beam_search import BeamSearch, run_searches
 from pallasite.runtime.chat_template import Message
 from pallasite.runtime.engine import Engine
+from pallasite.runtime.execution import forks
 from pallasite.runtime.options import DEFAULT_MODEL, EngineOptions
 from pallasite.runtime.outputs import BeamSearchOutput, CompletionOutput, RequestOutput
 from pallasite.runtime.request import Reader, Request
@@ -91,7 +92,7 @@ class LLM:
         return [search.output() for search in searches]
 
     def get_tokenizer(self) -> Tokenizer:
-        return self._engine.admission.tokenizer
+        return self._engine_in_any_process.admission.tokenizer
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the weights as they are loaded, with the config and tokenizer, to a folder that `LLM` opens."""
@@ -128,6 +129,11 @@ class LLM:
 
     @property
     def _engine(self) -> Engine:
+        forks.refuse_forked_child()
+        return self._engine_in_any_process
+
+    @property
+    def _engine_in_any_process(self) -> Engine:
         if self._open_engine is None:
             raise PallasiteError("this LLM is closed; make a new one")
         return self._open_engine

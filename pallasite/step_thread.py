@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol
 
 from pallasite.model.errors import PallasiteError
 from pallasite.runtime.engine import Engine
+from pallasite.runtime.execution import forks
 from pallasite.runtime.outputs import CompletionOutput
 from pallasite.runtime.request import Reader, Request, Sample
 from pallasite.runtime.sampling_params import SamplingParams
@@ -115,11 +116,14 @@ class StepThread:
         return done
 
     def raise_if_unavailable(self) -> None:
+        forks.refuse_forked_child()
         if self.fault:
             raise Unavailable(self.fault)
 
     def stop(self, reason: str, wait: bool = True) -> None:
         """Fail what still runs, and close the engine."""
+        if forks.is_forked_child():  # the thread runs only in the parent
+            return
         with self._submitting:
             self.fault = reason
             self._inbox.put(self._stop)
@@ -127,6 +131,7 @@ class StepThread:
             self._thread.join()
 
     def _post(self, job: Callable[[], object], sequences: int = 0) -> None:
+        forks.refuse_forked_child()  # before the lock, which a thread of the parent may have held
         with self._submitting:  # so that nothing is posted after the thread's last job
             self.raise_if_unavailable()
             self._submitted += sequences

@@ -7,9 +7,6 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Iterable
-from pathlib import Path
-
-import jax
 
 from pallasite.model.errors import OptionError, PallasiteError
 from pallasite.model.loaded import Model
@@ -18,6 +15,8 @@ from pallasite.model.weights import Name, Source
 from pallasite.runtime import memory, placement
 from pallasite.runtime.admission import Admission, Prompt
 from pallasite.runtime.drafters import LookupDrafter, ModelDrafter
+from pallasite.runtime.execution import forks
+from pallasite.runtime.execution.compilation_cache import persist_compilations
 from pallasite.runtime.loop import Loop
 from pallasite.runtime.options import EngineOptions
 from pallasite.runtime.programs import Programs, Sizes, geometry_of
@@ -39,12 +38,13 @@ class Engine:
     """
 
     def __init__(self, model: str | os.PathLike[str], options: EngineOptions, progress: Progress | None = None) -> None:
+        forks.refuse_forked_child()
         self.options = options
         memory.claim_gpu_share(options.gpu_memory_utilization)
         # JAX lets only the leader write the cache, and on GPUs the hosts tune each shared program together, so the
         # others would wait for a leader that had skipped its compilation.
         if options.num_processes == 1:
-            _persist_compilations()
+            persist_compilations()
         self.hosts = placement.meet_hosts(options)
         try:
             self._start(model, progress)
@@ -135,6 +135,8 @@ class Engine:
             self.model, self.updated_tensors = model, self.updated_tensors | names
 
     def close(self) -> None:
+        if forks.is_forked_child():  # the lock, the pool and the links to other hosts are the parent's
+            return
         with self.lock:
             self._drop_loop(PallasiteError("this LLM was closed before the request finished"))
             self._closed = True
@@ -212,15 +214,3 @@ class Engine:
             if not self._live.difference(self._aborts) and not self._arrivals:
                 self._drop_loop(PallasiteError("the request was aborted"))
             self.lock.release()
-
-
-def _persist_compilations() -> None:
-    """Turn on JAX's compilation cache, unless the user has set it up."""
-    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "pallasite", "compiled")
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError:  # a read-only home only costs time
-            return
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)

@@ -12,6 +12,7 @@ from pallasite.model.errors import OptionError
 from pallasite.model.loaded import Model
 from pallasite.runtime.options import EngineOptions
 from pallasite.runtime.programs import MOST_LOGIT_ROWS, geometry_of
+from pallasite.sharding import private_apis
 
 CPU_POOL_BYTES = 2 << 30
 FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
@@ -24,9 +25,7 @@ CGROUP_FILES = (  # version 2, then version 1: the folder, the limit, the use, a
 
 def claim_gpu_share(utilization: float) -> None:
     """JAX reads its share of a GPU once, when it starts. A share that the user set in the environment stands."""
-    from jax._src import xla_bridge
-
-    if not xla_bridge.backends_are_initialized() and not any(name in os.environ for name in FRACTION_VARIABLES):
+    if not private_apis.jax_has_started() and not any(name in os.environ for name in FRACTION_VARIABLES):
         os.environ[FRACTION_VARIABLES[1]] = str(utilization)
 
 

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import functools
 import json
 import os
 import socket
@@ -15,6 +14,7 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
+from pallasite.sharding import private_apis
 from pallasite.sharding.link import Link
 
 MEETING_SECONDS = 300
@@ -36,9 +36,7 @@ class Hosts:
     @classmethod
     def meet(cls, address: str, count: int, rank: int) -> "Hosts":
         """Waits for every process, then starts JAX on all their devices."""
-        from jax._src import xla_bridge
-
-        if xla_bridge.backends_are_initialized():
+        if private_apis.jax_has_started():
             raise MeetingError("JAX has already started in this process; make the LLM before any other use of JAX")
         host, port = address.rsplit(":", 1)
         place = host.strip("[]"), int(port)
@@ -184,16 +182,10 @@ def _free_port(address: str) -> int:
 
 
 def _start_jax(coordinator: str, own_address: str, count: int, rank: int) -> None:
-    from jax._src import distributed, xla_bridge
-    from jax._src.lib import _jax
-
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     # Collectives pair up by a digest of the program, call stack included, and a follower's stack is not the leader's.
     jax.config.update("jax_traceback_in_locations_limit", 0)
     jax.distributed.initialize(
         coordinator, count, rank, cluster_detection_method="deactivate", coordinator_bind_address=coordinator
     )
-    # Left alone, the CPU's collectives listen on whatever the host's name resolves to.
-    collectives = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=own_address)
-    factory = functools.partial(xla_bridge.make_cpu_client, collectives=collectives)
-    xla_bridge.register_backend_factory("cpu", factory, priority=0, fail_quietly=False)
+    private_apis.bind_cpu_collectives(own_address)

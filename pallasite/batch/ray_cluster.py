@@ -15,10 +15,10 @@ from urllib.parse import urlsplit
 
 import psutil
 import ray
-from ray._private import node, ray_constants
 
 from pallasite.cpu_kernels.library import usable_cores
 from pallasite.model.errors import OptionError
+from pallasite.sharding import private_apis
 
 LOOPBACK = "127.0.0.1"
 CONNECT_SECONDS = 10
@@ -39,14 +39,17 @@ def connected(address: str, replicas: int) -> Iterator[None]:
         stack.enter_context(mock.patch.dict(os.environ, RAY_USAGE_STATS_ENABLED="0"))
         own_ip = LOOPBACK if address == "local" else _own_ip_towards(address)
         if ipaddress.ip_address(own_ip).is_loopback:
-            # Otherwise Ray swaps a loopback address for the one that has a route to a public DNS server.
-            stack.enter_context(mock.patch.dict(os.environ, {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}))
-            stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
-        settings = _local_settings(stack, replicas) if address == "local" else {}
-        stack.callback(_shut_down, settings.get("_temp_dir"))
+            stack.enter_context(private_apis.ray_kept_on_loopback())
+        folder, settings = None, {}
+        if address == "local":
+            stack.enter_context(private_apis.ray_without_api_server())
+            folder = stack.enter_context(_temporary_folder())
+            settings = _local_settings(replicas)
+        settings |= private_apis.ray_init_keywords(own_ip, folder)
+        stack.callback(_shut_down, folder)
         on_terminate = signal.getsignal(signal.SIGTERM)
         try:
-            ray.init(address, _node_ip_address=own_ip, logging_level=logging.ERROR, **settings)
+            ray.init(address, logging_level=logging.ERROR, **settings)
         except (OSError, RuntimeError) as error:
             advice = "check its installation" if address == "local" else "run the job on one of the cluster's nodes"
             raise OptionError(f"Ray did not start ({error}); {advice}") from None
@@ -73,17 +76,16 @@ def replica_resources(replicas: int, devices: int, nodes: list[dict[str, float]]
     return {"num_cpus": next(each for each in range(cpus // replicas, 0, -1) if room("CPU", each) >= replicas)}
 
 
-def _local_settings(stack: contextlib.ExitStack, replicas: int) -> dict[str, Any]:
-    # Even with the dashboard and usage reporting off, this process of Ray's asks the cloud's metadata service.
-    stack.enter_context(mock.patch.object(node.Node, "start_api_server", lambda *arguments, **keywords: None))
+def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
     parent = None if len(tempfile.gettempdir()) <= MAX_TEMP_PATH or not os.path.isdir("/tmp") else "/tmp"
-    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="ray", dir=parent, ignore_cleanup_errors=True))
+    return tempfile.TemporaryDirectory(prefix="ray", dir=parent, ignore_cleanup_errors=True)
+
+
+def _local_settings(replicas: int) -> dict[str, Any]:
     return {
         "num_cpus": max(usable_cores(), replicas),
         "object_store_memory": LOCAL_STORE_BYTES,
         "include_dashboard": False,
-        "_temp_dir": folder,
-        "_system_config": {"worker_niceness": 0},  # as a local job has; at Ray's 15, any busy process starves it
     }
 
 

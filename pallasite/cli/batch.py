@@ -2,13 +2,11 @@
 
 import contextlib
 import dataclasses
-import os
 import signal
 import sys
-import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -18,7 +16,6 @@ from pallasite.runtime.options import DEFAULT_MODEL, EngineOptions
 from pallasite.runtime.sampling_params import SamplingParams
 
 SOME_LINES_FAILED = 3  # 1 is a crash, and 2 a refusal
-REPEAT_SECONDS = 0.05
 
 
 def batch(
@@ -58,21 +55,14 @@ def batch(
 @contextlib.contextmanager
 def _stoppable(farewell: str) -> Iterator[None]:
     """A scheduler's SIGTERM unwinds as Ctrl-C does, so that a local Ray is cleaned up."""
-    received, usual_hook = signal.SIGINT, sys.unraisablehook
+    received = signal.SIGINT
 
     def terminate(*signal_and_frame: object) -> NoReturn:
         nonlocal received
         received = signal.SIGTERM
         raise KeyboardInterrupt
 
-    def repeat_if_swallowed(unraisable: Any) -> None:
-        """Python drops what is raised in a finalizer, and JAX runs one at every garbage collection."""
-        if unraisable.exc_type is KeyboardInterrupt:
-            threading.Timer(REPEAT_SECONDS, os.kill, (os.getpid(), received)).start()
-        else:
-            usual_hook(unraisable)
-
-    usual_handler, sys.unraisablehook = signal.signal(signal.SIGTERM, terminate), repeat_if_swallowed
+    usual_handler = signal.signal(signal.SIGTERM, terminate)
     try:
         yield
     except KeyboardInterrupt:
@@ -80,4 +70,3 @@ def _stoppable(farewell: str) -> Iterator[None]:
         raise typer.Exit(128 + received) from None
     finally:
         signal.signal(signal.SIGTERM, usual_handler)
-        sys.unraisablehook = usual_hook

@@ -1,0 +1,1 @@
+"""Running steps on devices: their input, compiled programs, workers and memory."""
