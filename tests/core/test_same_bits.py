@@ -1,5 +1,7 @@
 """On the CPU kernels, nothing that the scheduler does may change one bit of a seeded request's answer."""
 
+from dataclasses import replace
+
 import pytest
 from tiny import SMOLLM, random_prompt
 
@@ -26,17 +28,18 @@ def test_alone_batched_chunked_cached_and_preempted_give_the_same_bits(tiny_fold
     options = {"model": tiny_folder, **options}
     prompt = random_prompt(250)  # its answer crosses a span of the attention kernel
     roomy = LLM(**options)
-    (alone,) = roomy.generate(prompt, PARAMS)
-    (cached,) = roomy.generate(prompt, PARAMS)
-    assert (alone.num_cached_tokens, cached.num_cached_tokens) == (0, 224)
     batched = roomy.generate([random_prompt(3, 1), random_prompt(40, 2), prompt, random_prompt(9, 3)], PARAMS)[2]
+    (cached,) = roomy.generate(prompt, PARAMS)  # from the pages that the batch filled
+    (alone,) = roomy.generate(prompt, replace(PARAMS, prompt_logprobs=0))  # a scored prompt is computed afresh
+    assert [result.num_cached_tokens for result in (batched, cached, alone)] == [0, 224, 0]
 
     pool = 12 * page_bytes(roomy._engine.model)
     tight = LLM(**options, max_num_batched_tokens=13, kv_cache_memory_bytes=pool, enable_prefix_caching=False)
     (chunked,) = tight.generate(prompt, PARAMS)
     longer = SamplingParams(max_tokens=130, ignore_eos=True, seed=0)
     preempted = tight.generate([random_prompt(50, 1), prompt], [longer, PARAMS])[1]
-    assert preempted.metrics.num_preemptions > 0 == chunked.num_cached_tokens
+    assert chunked.num_cached_tokens == 0
+    assert preempted.metrics.num_preemptions > 0
 
     for result in (cached, batched, chunked, preempted):
         assert result.outputs == alone.outputs

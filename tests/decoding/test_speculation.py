@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import tiny
+from situations import assert_drafts_were_accepted_and_rejected, preempted
 from tiny import random_prompt
 
 from pallasite import LLM, OptionError, SamplingParams, StructuredOutputsParams
@@ -50,7 +51,7 @@ def test_output_is_bit_identical_to_plain_decoding(tiny_folder, windowed_folder,
         assert [(r.outputs, r.prompt_logprobs) for r in results] == [(r.outputs, r.prompt_logprobs) for r in expected]
     assert all(result.metrics.num_accepted_tokens for result in alone)
     assert 0 < alone[1].metrics.acceptance_rate < 1 and expected[1].metrics.acceptance_rate is None
-    assert any(result.metrics.num_preemptions for result in together)
+    assert_drafts_were_accepted_and_rejected(preempted(together))
     assert "".join(piece.text for piece in fast.stream(prompts[2], SETTINGS[2])) == expected[2].outputs[0].text
 
     loop = fast._engine.loop

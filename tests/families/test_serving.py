@@ -1,6 +1,7 @@
 """Windowed, mixed and expert models under the scheduler, on the CPU kernels."""
 
 import functools
+from dataclasses import replace
 
 import pytest
 import tiny
@@ -43,11 +44,13 @@ def test_windowed_layers_hold_no_more_pages_as_the_text_grows(name, windowed_gro
 @pytest.mark.parametrize("name", ["mixtral", "gemma3_text"])
 def test_request_has_the_same_bits_alone_batched_and_from_the_prefix_cache(name, llm_of):
     llm, prompts = llm_of(name), [tiny.random_prompt(length, seed=length) for length in (3, 70, 101, 150)]
-    alone = [llm.generate(prompt, PARAMS, use_tqdm=False)[0] for prompt in prompts]
-    assert not any(result.num_cached_tokens for result in alone)
     together = llm.generate(prompts, PARAMS, use_tqdm=False)
-    assert together[-1].num_cached_tokens > WINDOW
-    assert bits(together) == bits(alone)
+    cached = llm.generate(prompts[::-1], PARAMS, use_tqdm=False)[::-1]  # from the pages that another batch filled
+    afresh = replace(PARAMS, prompt_logprobs=0)  # a scored prompt takes nothing from the cache
+    alone = [llm.generate(prompt, afresh, use_tqdm=False)[0] for prompt in prompts]
+    assert not any(result.num_cached_tokens for result in together + alone)
+    assert cached[-1].num_cached_tokens > WINDOW
+    assert bits(together) == bits(cached) == bits(alone)
 
 
 def test_preempted_requests_of_a_mixed_model_keep_their_bits(llm_of):

@@ -1,12 +1,15 @@
-"""The straight-line sampler that GPUs use, against a sort and against the general sampler."""
+"""The straight-line sampler that GPUs use, against a sort and against the general sampler, and the choice of one."""
+
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
-from pallasite import SamplingParams
+from pallasite import LLM, SamplingParams
 from pallasite.runtime import packing, sampler
 from pallasite.runtime.paging import Geometry
+from pallasite.runtime.programs import Programs
 from pallasite.runtime.sampler import Demand
 from pallasite.runtime.sampling_params import NEUTRAL
 
@@ -69,3 +72,50 @@ def test_the_straight_sampler_chooses_what_a_sort_and_the_general_sampler_do(fil
 )
 def test_a_request_gets_a_sampler_that_has_all_it_asks_for(settings, demand):
     assert Demand.of(SamplingParams(**NEUTRAL | settings)) == demand
+
+
+@pytest.fixture
+def llm_with_gpu_steps(tiny_folder, monkeypatch):
+    """It runs on the CPU kernels, but its steps are put together as they are for a GPU."""
+    build = Programs.__init__
+
+    def build_for_a_gpu(*arguments, **keywords):
+        with mock.patch.object(jax.Device, "platform", "gpu"):
+            build(*arguments, **keywords)
+
+    monkeypatch.setattr(Programs, "__init__", build_for_a_gpu)
+    return LLM(tiny_folder, max_num_batched_tokens=4, max_num_seqs=4)
+
+
+@pytest.fixture
+def traced_samplers(monkeypatch):
+    """The samplers that are built into programs, in order."""
+    traced, straight, general = [], sampler.sample_straight, sampler.sample
+
+    def traced_straight(logits, settings, positions, samplable, filtered):
+        traced.append("filtered" if filtered else "plain")
+        return straight(logits, settings, positions, samplable, filtered)
+
+    def traced_general(*arguments, **keywords):
+        traced.append("general")
+        return general(*arguments, **keywords)
+
+    monkeypatch.setattr(sampler, "sample_straight", traced_straight)
+    monkeypatch.setattr(sampler, "sample", traced_general)
+    return traced
+
+
+def test_a_gpu_step_runs_the_simplest_sampler_that_serves_its_whole_batch(llm, llm_with_gpu_steps, traced_samplers):
+    def tokens(llm, batch):
+        params = [SamplingParams(max_tokens=8, seed=1, ignore_eos=True, **settings) for settings in batch]
+        results = llm.generate([{"prompt_token_ids": [7]}] * len(batch), params)
+        return [result.outputs[0].token_ids for result in results]
+
+    plain, filtered, biased = {}, {"top_k": 2}, {"logit_bias": {5: 100}}
+    batches = {"plain": [plain, plain], "filtered": [plain, filtered, plain], "general": [plain, biased, filtered]}
+    for name, batch in batches.items():
+        expected = tokens(llm, batch)
+        traced_samplers.clear()
+        assert tokens(llm_with_gpu_steps, batch) == expected
+        assert traced_samplers == [name]
+    assert len({tuple(own) for own in expected}) == 3  # so a setting that is ignored shows in the tokens

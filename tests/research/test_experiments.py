@@ -7,6 +7,7 @@ import pytest
 import tiny
 from compiles import compilations
 from families import cases
+from situations import assert_drafts_were_accepted_and_rejected, preempted
 
 from pallasite import LLM, RequestError, SamplingParams, StructuredOutputsParams
 from pallasite.runtime import memory
@@ -41,7 +42,7 @@ def test_states_of_generated_tokens_survive_drafts_and_preemption(llm, tiny_fold
     )
     params = SamplingParams(**GREEDY | {"max_tokens": 40}, hidden_states=[2], logit_bias={5: 3.0, 9: 3.0})
     results = tight.generate([tiny.random_prompt(30, seed) for seed in range(2)], params)
-    assert any(r.metrics.num_preemptions for r in results) and any(r.metrics.num_draft_tokens for r in results)
+    assert_drafts_were_accepted_and_rejected(preempted(results))
     for result in results:
         fed = {"prompt_token_ids": result.prompt_token_ids + result.outputs[0].token_ids[:-1]}
         at_once = output(llm, fed, max_tokens=0, hidden_states=[2]).hidden_states[2]
