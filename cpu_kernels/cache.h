@@ -1,20 +1,20 @@
 // What writing the cache and attending to it have in common.
 #pragma once
 
-#include "kernels.h"
+#include "attention.h"
 #include "vector_math.h"
 
 namespace pallasite {
 
 // Calls `body` with a null pointer of the cache's element type.
 template <class Body>
-void with_element(Format format, Body body) {
+void with_element(CacheType format, Body body) {
   switch (format) {
-    case Format::kFloat16:
+    case CacheType::kFloat16:
       return body(static_cast<Half*>(nullptr));
-    case Format::kInt8:
+    case CacheType::kInt8:
       return body(static_cast<int8_t*>(nullptr));
-    case Format::kFp8:
+    case CacheType::kFp8:
       return body(static_cast<Fp8*>(nullptr));
     default:
       return body(static_cast<float*>(nullptr));

@@ -1,5 +1,6 @@
 // y = x @ weights.T, from one row to a whole prefill, straight from the packed weights.
-#include "kernels.h"
+#include "matmul.h"
+
 #include "threads.h"
 #include "vector_math.h"
 
@@ -228,13 +229,14 @@ struct IntegerKernel {
 
 // ---- The loop over rows and panels that all formats share.
 
-void store_outputs(const float* sums, int rows, int64_t panel, const Weights& weights, const float* bias, float* y) {
+void store_outputs(const float* sums, int rows, int64_t panel, const PackedMatrix& weights, const float* bias,
+                   float* y) {
   const float* scales = reinterpret_cast<const float*>(weights.panels + panel * weights.panel_bytes);
-  const bool scaled = weights.format == Format::kInt8 || weights.format == Format::kFp8;
+  const bool scaled = weights.format == WeightFormat::kInt8 || weights.format == WeightFormat::kFp8;
   for (int side = 0; side < 2; side++) {
     const int64_t first = panel * kPanel + side * kLanes, count = weights.outputs - first;
     Floats scale = scaled ? load(scales + side * kLanes) : splat(1.f);
-    if (weights.format == Format::kFp8) scale *= kFp8Scale;
+    if (weights.format == WeightFormat::kFp8) scale *= kFp8Scale;
     const Floats shift = bias ? load_first(bias + first, count) : Floats{};
     for (int row = 0; row < rows; row++) {
       store_first(y + row * weights.outputs + first, fma(load(sums + row * kPanel + side * kLanes), scale, shift),
@@ -244,7 +246,7 @@ void store_outputs(const float* sums, int rows, int64_t panel, const Weights& we
 }
 
 template <class Kernel>
-void matmul_with(const float* x, int64_t rows, const Weights& weights, const float* bias, float* y) {
+void matmul_with(const float* x, int64_t rows, const PackedMatrix& weights, const float* bias, float* y) {
   using Group = typename Kernel::Group;
   const int64_t groups = divide_up(weights.inputs, kGroup), panels = divide_up(weights.outputs, kPanel);
   const int64_t tiles = divide_up(rows, Kernel::kRows), tile_rows = divide_up(rows, tiles);
@@ -284,20 +286,20 @@ void matmul_with(const float* x, int64_t rows, const Weights& weights, const flo
 
 }  // namespace
 
-void matmul(const float* x, int64_t rows, const Weights& weights, const float* bias, float* y) {
+void matmul(const float* x, int64_t rows, const PackedMatrix& weights, const float* bias, float* y) {
   if (rows == 0) return;
   switch (weights.format) {
-    case Format::kFloat32:
+    case WeightFormat::kFloat32:
       return matmul_with<FloatKernel<float>>(x, rows, weights, bias, y);
-    case Format::kBfloat16:
+    case WeightFormat::kBfloat16:
       return matmul_with<FloatKernel<Bfloat16Pair, 2>>(x, rows, weights, bias, y);
-    case Format::kFloat16:
+    case WeightFormat::kFloat16:
       return matmul_with<FloatKernel<Half>>(x, rows, weights, bias, y);
-    case Format::kFp8:
+    case WeightFormat::kFp8:
       return matmul_with<FloatKernel<Fp8>>(x, rows, weights, bias, y);
-    case Format::kInt8:
+    case WeightFormat::kInt8:
       return matmul_with<IntegerKernel<Int8Block>>(x, rows, weights, bias, y);
-    case Format::kInt4:
+    case WeightFormat::kInt4:
       return matmul_with<IntegerKernel<Int4Block>>(x, rows, weights, bias, y);
   }
 }

@@ -52,12 +52,16 @@ class Layout:
     parts: Mapping[str, Part]  # the last starts on a cache line
     width: int
 
+    @property
+    def panel_bytes(self) -> int:
+        return max(span.stop for span in self._spans.values())
+
     def pack(
         self, arrays: Mapping[str, Shaped[np.ndarray, "*experts outputs items"]], arena: Arena
     ) -> UInt8[np.ndarray, "*experts panels bytes"]:
         *experts, outputs, _ = next(iter(arrays.values())).shape
         whole, left = divmod(outputs, self.width)
-        panels = arena.take((*experts, whole + bool(left), max(span.stop for span in self._spans.values())))
+        panels = arena.take((*experts, whole + bool(left), self.panel_bytes))
         for name, array in arrays.items():
             by_output = self._by_output(panels, name)
             words = np.ascontiguousarray(array).view(by_output.dtype)

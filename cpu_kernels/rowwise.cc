@@ -1,7 +1,8 @@
 // Norms and activations. They are native because XLA's order of summing, and its use of threads, vary with the bucket.
+#include "rowwise.h"
+
 #include <cmath>
 
-#include "kernels.h"
 #include "threads.h"
 #include "vector_math.h"
 

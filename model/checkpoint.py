@@ -10,8 +10,8 @@ from safetensors import SafetensorError, safe_open
 from pallasite.model.checkpoints.unread import report_unread
 from pallasite.model.errors import CheckpointError
 from pallasite.model.families.family import Family
+from pallasite.model.formats.matrix import Matrix
 from pallasite.model.hub import weight_files
-from pallasite.model.matrix import Matrix
 from pallasite.model.weights import Name
 
 FLOAT_TYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}

@@ -20,9 +20,9 @@ from pallasite.model.decoder import Decoder, matrix_count
 from pallasite.model.errors import CheckpointError, OptionError
 from pallasite.model.families import family_of
 from pallasite.model.families.checkpoint_config import CheckpointConfig
+from pallasite.model.formats.weight_format import FLOAT_FORMATS
 from pallasite.model.hub import find_folder
 from pallasite.model.loaded import Model, Stage
-from pallasite.model.matrix import FLOAT_FORMATS
 from pallasite.model.ops.choice import choose_ops, choose_types
 from pallasite.model.ops.reference import Ops
 from pallasite.model.random_weights import RandomWeights

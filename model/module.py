@@ -14,8 +14,9 @@ from jaxtyping import Array, Float, Int
 from pallasite.model.config import ModelConfig
 from pallasite.model.decoder import Decoder
 from pallasite.model.errors import OptionError
+from pallasite.model.formats.matrix import Matrix
+from pallasite.model.formats.weight_format import FLOAT_FORMATS
 from pallasite.model.loaded import Model
-from pallasite.model.matrix import Matrix
 from pallasite.model.ops.batch import ExpertBatch, RowBatch
 from pallasite.model.ops.dense import DenseOps
 from pallasite.model.weights import Name, Weights
@@ -75,7 +76,8 @@ class NewTensors:
 
     def read(self, name: Name, outputs: tuple[int, ...], inputs: int | None) -> Matrix:
         value = self.values[name] if name in self.values else self.model.plain(name)
-        return Matrix.of(np.array(value))  # a copy, since the caller may donate its arrays to the next training step
+        dtype = value.dtype if value.dtype.name in FLOAT_FORMATS else np.float32
+        return Matrix.of(np.array(value, dtype))  # a copy, since the caller may donate its arrays to a training step
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,15 @@
 """Which part of each tensor a device holds."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallasite.model.matrix import GROUP
+from pallasite.model.errors import OptionError
+from pallasite.model.formats.matrix import Matrix
+from pallasite.model.formats.weight_format import WeightFormat
 from pallasite.sharding.axes import Axis, Cut
 
 
@@ -49,11 +50,11 @@ class TensorCut:
             return tensor
         if self.inputs is None:
             return _take(tensor, -1, self.outputs, place) * (place == 0 or not self.axes.summed)
-        rows = jax.tree.map(lambda part: _take(part, -2, self.outputs, place), tensor)
-        parts = {
-            name: _take(getattr(rows, name), -1, [cut], place) for name, cut in self._columns(tensor.format).items()
-        }
-        return replace(rows, **parts, shape=(*rows.codes.shape[:-1], self.inputs[1].size))
+        arrays = tensor.map_rows(lambda array: _take(array, -2, self.outputs, place)).arrays
+        for name, columns in self._columns(tensor.format).items():
+            arrays[name] = _take(arrays[name], -1, [columns], place)
+        _, input_cut = self.inputs
+        return Matrix.from_arrays(arrays, tensor.format, input_cut.size)
 
     def join(self, shares: Sequence[Any]) -> Any:
         """Undo `share`, on the host."""
@@ -61,26 +62,34 @@ class TensorCut:
             return shares[0]
         if self.inputs is None:
             return _put(shares, -1, self.outputs)
+        format, arrays = shares[0].format, shares[0].arrays
         if self.axes.summed:
-            columns = self._columns(shares[0].format).items()
-            whole = replace(shares[0], **{n: _put([getattr(s, n) for s in shares], -1, [cut]) for n, cut in columns})
+            for name, columns in self._columns(format).items():
+                arrays[name] = _put([share.arrays[name] for share in shares], -1, [columns])
         else:
-            whole = jax.tree.map(lambda *parts: _put(parts, -2, self.outputs), *shares)
-        return replace(whole, shape=(*whole.codes.shape[:-1], self.inputs[0]))
+            for name in arrays:
+                arrays[name] = _put([share.arrays[name] for share in shares], -2, self.outputs)
+        inputs, _ = self.inputs
+        return Matrix.from_arrays(arrays, format, inputs)
 
-    def _columns(self, format: str) -> dict[str, tuple[int, Cut]]:
+    def _columns(self, format: WeightFormat) -> dict[str, tuple[int, Cut]]:
         """For each array of a matrix that the cut of its inputs touches, that cut in the array's own columns."""
         if self.inputs is None or not self.axes.summed:
             return {}
-        if format != "int4":
+        if not format.group_size:  # every share needs the whole row's scale
             return {"codes": self.inputs}
-        size, cut = self.inputs
-        count, spans = -(-size // GROUP), tuple(range(-(-s.start // GROUP), -(-s.stop // GROUP)) for s in cut.spans)
-        groups = Cut(cut.size // GROUP, spans)
+        inputs, cut = self.inputs
+        if cut.size % format.group_size or any(span.start % format.group_size for span in cut.spans if span):
+            raise OptionError(
+                f"shares of {cut.size} inputs would part the groups of {format.group_size} that weights in {format} "
+                "have a scale for; lower tensor_parallel_size"
+            )
+        spans = tuple(range(format.group_count(span.start), format.group_count(span.stop)) for span in cut.spans)
+        groups = Cut(format.group_count(cut.size), spans)
+        one_group = format.row_arrays(format.group_size)
         return {
-            "codes": (count * GROUP // 2, groups.times(GROUP // 2)),
-            "scales": (count, groups),
-            "zeros": (count, groups),
+            name: (format.group_count(inputs) * array.length, groups.times(array.length))
+            for name, array in one_group.items()
         }
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from pallasite.model.matrix import Matrix
+from pallasite.model.formats.matrix import Matrix
 from pallasite.model.weights import Name
 
 

@@ -14,15 +14,15 @@ import numpy as np
 
 from pallasite.model.config import ModelConfig
 from pallasite.model.errors import CheckpointError, OptionError
+from pallasite.model.formats.matrix import Matrix
+from pallasite.model.formats.weight_format import FORMATS
 from pallasite.model.hub import VOCABULARY_FILES
-from pallasite.model.matrix import Matrix
 from pallasite.model.settings import read_json
 from pallasite.model.weights import Name, WeightFormats
 
 MANIFEST, WEIGHTS = "pallasite.json", "weights"
 FORMAT_VERSION = 1
 FIXED_FILES = ("config.json", *VOCABULARY_FILES)  # the weights fit only these; other small files may be edited
-ARRAYS = ("codes", "scales", "zeros")
 
 
 @dataclass(frozen=True)
@@ -75,8 +75,14 @@ class SavedModel:
             raise CheckpointError(f"{self._folder} lacks the tensor {part}/{key}, which its config.json calls for")
         if self._open[0] != part or f"{key}.codes" not in self._open[1]:
             self._open = part, self._restore(part)
-        codes, scales, zeros = (self._open[1].pop(f"{key}.{array}", None) for array in ARRAYS)
-        return Matrix(codes, scales, zeros, described["format"], tuple(described["shape"]))
+        if (format := FORMATS.get(described["format"])) is None:
+            raise CheckpointError(
+                f"{self._folder} holds {part}/{key} in {described['format']}, which this release cannot read; "
+                "upgrade Pallasite"
+            )
+        row_length = described["shape"][-1]
+        arrays = {array: self._open[1].pop(f"{key}.{array}") for array in format.row_arrays(row_length)}
+        return Matrix.from_arrays(arrays, format, row_length)
 
     def _restore(self, part: str) -> dict[str, np.ndarray]:
         import orbax.checkpoint as ocp
@@ -150,9 +156,8 @@ def _write_weights(root: Path, names: Sequence[Name], read: Callable[[Name], Any
         for name in (name for name in names if _place(name)[0] == part):
             tensor, key = read(name), _place(name)[1]
             matrix = tensor if isinstance(tensor, Matrix) else Matrix.of(tensor)
-            described[f"{part}/{key}"] = {"format": matrix.format, "shape": list(matrix.shape)}
-            present = (array for array in ARRAYS if getattr(matrix, array) is not None)
-            arrays |= {f"{key}.{array}": np.ascontiguousarray(getattr(matrix, array)) for array in present}
+            described[f"{part}/{key}"] = {"format": matrix.format.name, "shape": list(matrix.shape)}
+            arrays |= {f"{key}.{own_name}": np.ascontiguousarray(array) for own_name, array in matrix.arrays.items()}
         try:
             with _checkpointer() as checkpointer:
                 checkpointer.save(root / part, args=ocp.args.PyTreeSave(arrays))

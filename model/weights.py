@@ -8,10 +8,11 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from pallasite.model.matrix import Matrix
+from pallasite.model.formats.matrix import AnyMatrix, Matrix
+from pallasite.model.formats.quantize import Importance, head_importance, quantize
+from pallasite.model.formats.weight_format import FORMATS, INT8, WeightFormat
 from pallasite.model.ops.reference import Ops
 from pallasite.model.partition import TensorAxes, TensorCut
-from pallasite.model.quantize import Importance, head_importance, quantize
 from pallasite.sharding.axes import Axis
 from pallasite.sharding.mesh import DeviceGroup
 
@@ -30,18 +31,22 @@ class Source(Protocol):
 
 @dataclass(frozen=True)
 class WeightFormats:
+    """The format that each float matrix is given while it loads. Both fields are keys of `FORMATS`."""
+
     dtype: str  # of matrices that are not quantized
     quantization: str | None = None
 
     @property
     def used(self) -> list[str]:
-        return sorted({self.of(Name("head", None)), self.of(Name("qkv", 0))})
+        """The names of the head's format and the layers'."""
+        return sorted({self.of(Name("head", None)).name, self.of(Name("qkv", 0)).name})
 
-    def of(self, name: Name) -> str:
+    def of(self, name: Name) -> WeightFormat:
         if not self.quantization or name.block in ("positions", "router"):
-            return self.dtype
+            return FORMATS[self.dtype]
+        format = FORMATS[self.quantization]
         # Errors in the embedding and the head reach the logits undamped, so they keep 8 bits.
-        return "int8" if self.quantization == "int4" and name.layer is None else self.quantization
+        return INT8 if format.code_bits < 8 and name.layer is None else format
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,7 @@ class Weights:
     def of_layer(self, layer: int) -> Self:
         return replace(self, layer=layer)
 
-    def matrix(self, block: str, outputs: tuple[Axis, ...], inputs: Axis, experts: int | None = None) -> Matrix:
+    def matrix(self, block: str, outputs: tuple[Axis, ...], inputs: Axis, experts: int | None = None) -> AnyMatrix:
         axes = TensorAxes(outputs, inputs, summed=inputs.is_split)
         return self.supply(Name(block, self.layer, experts=experts), axes)
 
@@ -88,7 +93,7 @@ class Loader:
         outputs, inputs = axes.sizes
         with jax.default_device(next(iter(self.devices.local.values()), None)):
             tensor = self.source.read(name, outputs, inputs)
-            plain = tensor.codes.astype("float32") if inputs is None else self._converted(name, tensor)
+            plain = tensor.values.astype("float32") if inputs is None else self._converted(name, tensor)
         pack: Any = jax.device_put if inputs is None else self.ops.pack
         self.tensors[name] = self.devices.distribute(lambda place: pack(cut.share(plain, place)))
         if inputs is not None:
@@ -97,18 +102,16 @@ class Loader:
         return self.tensors[name]
 
     def _converted(self, name: Name, matrix: Matrix) -> Matrix:
-        format = self.formats.of(name)
-        if format == matrix.format:
+        """A matrix that arrives quantized keeps its own format, since a second rounding would add to its error."""
+        if matrix.format.is_quantized:
             return matrix
-        if format == self.formats.dtype:
-            return Matrix.of(matrix.codes.astype(format))
-        return quantize(matrix.codes, format, self._importance(name, matrix))
+        return quantize(matrix, self.formats.of(name), self._importance(name, matrix))
 
     def _importance(self, name: Name, matrix: Matrix) -> Importance:
         """In int8 the head makes about half of a model's error, so it is worth a search; beside int4 it is not."""
-        if self.formats.quantization != "int8" or name.layer is not None:
+        if self.formats.quantization != INT8.name or name.layer is not None or self.formats.of(name) != INT8:
             return None
-        if not isinstance(matrix.codes, np.ndarray):  # random weights, which may be mere shapes
+        if not isinstance(matrix.values, np.ndarray):  # random weights, which may be mere shapes
             return None
         norm = self.source.read(Name("final_norm", None), matrix.shape[-1:], None)
-        return head_importance(matrix.codes, norm.codes)
+        return head_importance(matrix, norm.values)

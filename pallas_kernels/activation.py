@@ -1,7 +1,7 @@
 """The end of a matmul kernel: the nonlinearity and the gate, in operations that both back ends lower."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Protocol
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -9,9 +9,13 @@ from jaxtyping import Array, Float
 FUNCTIONS = ("silu", "gelu_tanh")
 
 
-class Activation(NamedTuple):
-    function: str
-    gated: bool
+class Activation(Protocol):
+    """What the kernels read of `model.ops`'s `Activation`, which lies above them and cannot be imported."""
+
+    @property
+    def function(self) -> str: ...
+    @property
+    def gated(self) -> bool: ...
 
 
 def activate(parts: Sequence[Float[Array, "*tile"]], activation: Activation | None) -> Float[Array, "*tile"]:

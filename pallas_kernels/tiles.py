@@ -38,10 +38,10 @@ class AttentionTile(NamedTuple):
 
 
 class MatmulRule(NamedTuple):
-    """The first rule of a back end that covers the format and the row count gives the tile."""
+    """The first rule of a back end that covers the weights' codes and the row count gives the tile."""
 
     backend: str
-    formats: tuple[str, ...]
+    code_types: tuple[str, ...]
     most_rows: int
     tile: MatmulTile
 
@@ -65,7 +65,10 @@ class Generation:
         )
 
 
-FLOATS, BYTES, NIBBLES = ("bfloat16", "float16", "float32"), ("int8", "fp8"), ("int4",)
+# A tile suits a width of codes, so a new format whose codes are of one of these types needs no rule of its own.
+FLOATS = ("bfloat16", "float16", "float32")
+BYTES = ("int8", "float8_e4m3fn")
+NIBBLES = ("uint4",)
 
 
 def _untuned(name: str, shared_bytes: int, target: Target, blocks: int) -> Generation:
@@ -109,7 +112,7 @@ HOPPER = Generation(
 
 ADA = _untuned("ada", 101_376, Target(native_fp8=True), blocks=256)
 BLACKWELL = _untuned("blackwell", 232_448, Target(native_fp8=True), blocks=592)
-UNFUSED_FP8 = MatmulRule("triton", ("fp8",), 256, BLACKWELL.matmul[1].tile._replace(fuses_activation=False))
+UNFUSED_FP8 = MatmulRule("triton", ("float8_e4m3fn",), 256, BLACKWELL.matmul[1].tile._replace(fuses_activation=False))
 
 # Ada and Blackwell depart from the common tiles only where ptxas would spill.
 GENERATIONS = {

@@ -11,10 +11,10 @@ from jaxtyping import Array, Float
 
 from pallasite.model.compression.network import AdjustedOps, Network, Windows
 from pallasite.model.compression.rounding import moments_of, round_matrix
-from pallasite.model.matrix import Matrix
+from pallasite.model.formats.matrix import AnyMatrix, Matrix, as_plain
+from pallasite.model.formats.quantize import head_importance, quantize
 from pallasite.model.ops.batch import Batch
 from pallasite.model.ops.reference import Activation, Ops
-from pallasite.model.quantize import head_importance, quantize
 from pallasite.model.weights import Name, WeightFormats
 
 
@@ -38,9 +38,9 @@ def round_network(
         )
     for name, matrix in matrices.items():
         if name.layer is None and formats.of(name) != matrix.format:
-            importance = head_importance(matrix.codes, tensors[Name("final_norm", None)])
+            importance = head_importance(matrix, tensors[Name("final_norm", None)])
             searched = formats.quantization == "int8"
-            tensors[name] = jax.device_put(quantize(matrix.codes, formats.of(name), importance if searched else None))
+            tensors[name] = jax.device_put(quantize(matrix, formats.of(name), importance if searched else None))
     return replace(network, tensors=tensors)
 
 
@@ -68,11 +68,12 @@ class _SideBySide(Ops):
     def linear(
         self,
         x: Float[Array, "tokens inputs"],
-        matrix: Matrix,
+        matrix: AnyMatrix,
         batch: Batch,
         bias: Float[Array, "outputs"] | None = None,
         activation: Activation | None = None,
     ) -> Float[Array, "tokens _outputs"]:
+        matrix = as_plain(matrix)
         with jax.disable_jit(False):
             return _both_products(self.dense, x, (matrix, self.round(matrix, x)), batch, bias, activation)
 

@@ -11,7 +11,7 @@ import optax
 from jaxtyping import Array, Float
 
 from pallasite.model.compression.network import Adjusted, Adjustment, Network, Windows, divergence
-from pallasite.model.matrix import FLOAT_FORMATS, Matrix
+from pallasite.model.formats.matrix import Matrix
 from pallasite.model.weights import Name
 
 RANK = 16  # of the term that a float matrix learns; a quantized one has no room for it, and learns only its scales
@@ -63,7 +63,7 @@ def _no_changes(network: Network) -> Changes:
         elif name.layer is not None:
             outputs, inputs = tensor.shape
             changes[name] = Adjustment(jnp.zeros(outputs))
-            if tensor.format in FLOAT_FORMATS:
+            if not tensor.format.is_quantized:
                 down = jnp.asarray(random.normal(0, 0.2, (RANK, inputs)), jnp.float32)
                 changes[name] = Adjustment(jnp.zeros(outputs), jnp.zeros((outputs, RANK)), down)
     return changes
@@ -92,4 +92,4 @@ def _merged(matrix: Matrix, adjustment: Adjustment) -> Matrix:
     gains = 1 + adjustment.gains[:, None]
     if adjustment.up is None or adjustment.down is None:
         return replace(matrix, scales=(matrix.scales * gains).astype(matrix.scales.dtype))
-    return Matrix.of((matrix.codes * gains + adjustment.up @ adjustment.down).astype(matrix.codes.dtype))
+    return Matrix.of((matrix.values * gains + adjustment.up @ adjustment.down).astype(matrix.values.dtype))

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from pallasite.model.config import ModelConfig
 from pallasite.model.decoder import Decoder
-from pallasite.model.matrix import Matrix
+from pallasite.model.formats.matrix import Matrix
 from pallasite.model.ops.batch import RowBatch
 from pallasite.model.ops.dense import DenseOps
 from pallasite.model.ops.reference import Ops

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 from pallasite.cpu_kernels import library
 from pallasite.model.attention import AttentionSpec
 from pallasite.model.errors import OptionError
-from pallasite.model.ops.cpu import CpuOps
-from pallasite.model.ops.plain_cpu import PlainCpuOps
+from pallasite.model.ops.cpu import CpuOps, PlainCpuOps
 from pallasite.model.ops.reference import Ops
 
 KERNELS_BY_PLATFORM = {"cpu": library.INSTRUCTION_SETS, "gpu": ("triton", "mosaic")}

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from pallasite.model.attention import AttentionSpec, KVPages, Rotation
 from pallasite.model.ops.batch import FlatBatch
 from pallasite.model.ops.reference import Ops, total
-from pallasite.model.ops.reference_attention import MASKED, adjust_scores, rotate, split_heads
+from pallasite.model.ops.reference.attention import MASKED, adjust_scores, rotate, split_heads
 
 
 @dataclass(frozen=True)

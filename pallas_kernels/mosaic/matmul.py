@@ -20,17 +20,18 @@ from jaxtyping import Array, Float, UInt16
 
 from pallasite.pallas_kernels.activation import Activation, activate
 from pallasite.pallas_kernels.mosaic.ring import ROW, TILE, Ref, await_inputs, launch, spread, swizzled
-from pallasite.pallas_kernels.packing import CHUNK, FIELDS, SHRINK, Weights, decode, decode_ptx, group_grid
 from pallasite.pallas_kernels.tiles import MatmulTile, Target
+from pallasite.pallas_kernels.weight_decoding import SHRINK, decode, decode_ptx, group_grid
+from pallasite.pallas_kernels.weight_layout import CHUNK, Format, KernelWeights, fields_in_word, has_row_scales
 
 
 @partial(jax.jit, static_argnames=("format", "activation", "tile", "target"))
 def matmul(
     x: Float[Array, "rows inputs"],
-    weights: Weights,
+    weights: KernelWeights,
     bias: Float[Array, "outputs"] | None,
     *,
-    format: str,
+    format: Format,
     activation: Activation | None,
     tile: MatmulTile,
     target: Target,
@@ -44,9 +45,9 @@ def matmul(
     grid = {"outputs": outputs // tile.outputs, "rows": pl.cdiv(live, tile.rows)}
     splits = 1 if activation else tile.splits(grid["outputs"] * grid["rows"], inputs // tile.depth)
     steps = inputs // tile.depth // splits
-    stages, lanes = min(tile.stages, steps), CHUNK // FIELDS.get(format, 1)
+    stages, lanes = min(tile.stages, steps), CHUNK // fields_in_word(format)
 
-    def kernel(x_ref: Ref, weight_refs: Weights, bias_ref: Ref, out_ref: Ref, *scratch: Any) -> None:
+    def kernel(x_ref: Ref, weight_refs: KernelWeights, bias_ref: Ref, out_ref: Ref, *scratch: Any) -> None:
         x_ring, rings, out_tile, arrived = scratch
         split, first_row = lax.axis_index("splits"), lax.axis_index("rows") * tile.rows
         runs = [pl.ds(lax.axis_index("outputs") * tile.outputs + part * outputs, tile.outputs) for part in range(parts)]
@@ -77,7 +78,7 @@ def matmul(
 
                 @pl.when(step + stages < steps)
                 def _() -> None:
-                    if format in FIELDS:  # orders the loads above before the copies that overwrite them
+                    if format.is_quantized:  # orders the loads above before the copies that overwrite them
                         plgpu.commit_smem()
                     fetch_weights(step + stages, stage)
                     fetch_x(step + stages, stage)
@@ -87,7 +88,7 @@ def matmul(
         shape = (tile.outputs, tile.rows)
         sums = pl.run_scoped(accumulate, *[plgpu.WGMMAAccumulatorRef(shape, jnp.float32) for _ in runs])
         for part, run in enumerate(runs):
-            if FIELDS.get(format) == 2:
+            if has_row_scales(format):
                 sums[part] *= spread(_per_row(weight_refs.scales.at[0, run]) * SHRINK[dtype.name], shape)
             if bias_ref is not None:
                 sums[part] += spread(_per_row(bias_ref.at[run]) * (split == 0).astype(jnp.float32), shape)
@@ -97,11 +98,11 @@ def matmul(
         plgpu.copy_smem_to_gmem(out_tile, out_ref.at[split, pl.ds(first_row, tile.rows), runs[0]])
         plgpu.wait_smem_to_gmem(0)
 
-    if format not in FIELDS:
+    if not format.is_quantized:
         ring = [swizzled((stages, tile.outputs, tile.depth), dtype)]
     else:
         ring = [swizzled((stages, chunks, tile.outputs, lanes), jnp.uint16, lanes * 2)]
-    if format == "int4":
+    if format.group_size:
         ring += [plgpu.SMEM((stages, count, tile.outputs), jnp.uint32) for count in (2 * chunks, chunks)]
     out = jax.ShapeDtypeStruct((splits, len(x), outputs), dtype if activation else jnp.float32)
     scratch = [
@@ -110,33 +111,33 @@ def matmul(
         swizzled((tile.rows, tile.outputs), out.dtype),
         plgpu.Barrier(num_arrivals=1 + parts * len(ring), num_barriers=stages),
     ]
-    call = launch(kernel, f"hopper_matmul_{format}", {"splits": splits} | grid, out, scratch, interpret)
+    call = launch(kernel, f"hopper_matmul_{format.name}", {"splits": splits} | grid, out, scratch, interpret)
     return call(x, weights, None if bias is None else bias.astype(jnp.float32))[:, :live]
 
 
-def _sources(weights: Weights, step: Array, run: Any, chunks: int, format: str) -> list[Ref]:
+def _sources(weights: KernelWeights, step: Array, run: Any, chunks: int, format: Format) -> list[Ref]:
     """The slices of global memory that hold one step's weights."""
-    if format not in FIELDS:
+    if not format.is_quantized:
         return [weights.codes.at[0, run, pl.ds(step * chunks * CHUNK, chunks * CHUNK)]]
     span = pl.ds(step * chunks, chunks)
-    if format != "int4":
+    if not format.group_size:
         return [weights.codes.at[0, span, run]]
     pairs = pl.ds(step * 2 * chunks, 2 * chunks)
     return [weights.codes.at[0, span, run], weights.scales.at[0, pairs, run], weights.zeros.at[0, span, run]]
 
 
-def _blocks(buffers: list[Ref], format: str, dtype: Any, interpret: bool) -> list[tuple[int, Any]]:
+def _blocks(buffers: list[Ref], format: Format, dtype: Any, interpret: bool) -> list[tuple[int, Any]]:
     """One step's weights as operands of wgmma, each with its first input."""
-    if format not in FIELDS:
+    if not format.is_quantized:
         return [(0, buffers[0])]
     blocks = []
     for chunk in range(buffers[0].shape[0]):
         words = plgpu.load(buffers[0].at[chunk], layout=TILE)
-        if format == "int4":
+        if format.group_size:
             scales = [_per_row(buffers[1].at[2 * chunk + half]) for half in range(2)]
             zeros = _per_row(buffers[2].at[chunk])
-        for field in range(FIELDS[format]):
-            per_row = group_grid(scales[field // 2], zeros, field, dtype) if format == "int4" else ()
+        for field in range(fields_in_word(format)):
+            per_row = group_grid(scales[field // 2], zeros, field, format, dtype) if format.group_size else ()
             grid = tuple(spread(part, words.shape) for part in per_row)
             block = (decode if interpret else _decode_in_registers)(words, grid, field, format, dtype)
             blocks.append((chunk * CHUNK + field * words.shape[1], block))
@@ -144,7 +145,7 @@ def _blocks(buffers: list[Ref], format: str, dtype: Any, interpret: bool) -> lis
 
 
 def _decode_in_registers(
-    words: UInt16[Array, "outputs lanes"], grid: tuple[Array, ...], field: int, format: str, dtype: Any
+    words: UInt16[Array, "outputs lanes"], grid: tuple[Array, ...], field: int, format: Format, dtype: Any
 ) -> Float[Array, "outputs lanes"]:
     result = plgpu.ShapeDtypeStruct(words.shape, dtype, layout=TILE)
 

@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
-from pallasite.pallas_kernels.packing import fp8_to_float
+from pallasite.pallas_kernels.conversions import fp8_to_float
 from pallasite.pallas_kernels.runs import tiles_of_runs
 from pallasite.pallas_kernels.scores import LOG2_E, MASKED, Decodes, Scoring, share_of_pages
 from pallasite.pallas_kernels.tiles import AttentionTile, Target

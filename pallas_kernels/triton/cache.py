@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
-from pallasite.pallas_kernels.packing import float_to_fp8, round_to_int
+from pallasite.pallas_kernels.conversions import float_to_fp8, round_to_int
 from pallasite.pallas_kernels.tiles import Target
 from pallasite.pallas_kernels.triton import access
 from pallasite.pallas_kernels.triton.access import Ref, below, both

@@ -16,21 +16,22 @@ from jax.experimental.pallas import triton as plt
 from jaxtyping import Array, Float, Int
 
 from pallasite.pallas_kernels.activation import Activation, activate
-from pallasite.pallas_kernels.packing import CHUNK, FIELDS, SHRINK, Weights, decode, decode_ptx, group_grid
 from pallasite.pallas_kernels.runs import tiles_of_runs
 from pallasite.pallas_kernels.tiles import MatmulTile, Target
 from pallasite.pallas_kernels.triton import access
 from pallasite.pallas_kernels.triton.access import Mask, Ref, below, both
+from pallasite.pallas_kernels.weight_decoding import SHRINK, decode, decode_ptx, group_grid
+from pallasite.pallas_kernels.weight_layout import CHUNK, Format, KernelWeights, fields_in_word, has_row_scales
 
 
 @partial(jax.jit, static_argnames=("format", "activation", "tile", "target"))
 def matmul(
     x: Float[Array, "rows inputs"],
-    weights: Weights,
+    weights: KernelWeights,
     bias: Float[Array, "outputs"] | None,
     live_rows: Int[Array, "1"],
     *,
-    format: str,
+    format: Format,
     activation: Activation | None,
     tile: MatmulTile,
     target: Target,
@@ -44,7 +45,7 @@ def matmul(
     steps = pl.cdiv(inputs, tile.depth)
     splits = 1 if activation else tile.splits(grid[0] * grid[1], steps)
 
-    def kernel(x_ref: Ref, weight_refs: Weights, bias_ref: Ref, live_ref: Ref, out_ref: Ref) -> None:
+    def kernel(x_ref: Ref, weight_refs: KernelWeights, bias_ref: Ref, live_ref: Ref, out_ref: Ref) -> None:
         row_tile, output_tile, split = access.block_index(target, 3)
         first_row = row_tile * tile.rows
         row = first_row + jnp.arange(tile.rows)
@@ -67,17 +68,17 @@ def matmul(
             pl.when(first_row < access.load(live_ref, (0,)))(multiply)
 
     out = jax.ShapeDtypeStruct((splits, rows, outputs), x.dtype if activation else jnp.float32)
-    call = access.launch(kernel, f"matmul_{format}", (*grid, splits), out, target, tile.warps, tile.stages)
+    call = access.launch(kernel, f"matmul_{format.name}", (*grid, splits), out, target, tile.warps, tile.stages)
     return call(x, weights, bias, live_rows)
 
 
 @partial(jax.jit, static_argnames=("format", "tile", "target"))
 def grouped_matmul(
     x: Float[Array, "rows inputs"],
-    weights: Weights,
+    weights: KernelWeights,
     group_sizes: Int[Array, "experts"],
     *,
-    format: str,
+    format: Format,
     tile: MatmulTile,
     target: Target,
 ) -> Float[Array, "rows outputs"]:
@@ -90,7 +91,7 @@ def grouped_matmul(
     ends = jnp.cumsum(group_sizes)[owners]
     spans = jnp.stack([owners, ends - group_sizes[owners] + offsets, ends])
 
-    def kernel(x_ref: Ref, weight_refs: Weights, spans_ref: Ref, out_ref: Ref) -> None:
+    def kernel(x_ref: Ref, weight_refs: KernelWeights, spans_ref: Ref, out_ref: Ref) -> None:
         expert, start, end = (access.load(spans_ref, (field, pl.program_id(0))) for field in range(3))
         row, output = start + jnp.arange(tile.rows), pl.program_id(1) * tile.outputs + jnp.arange(tile.outputs)
 
@@ -101,15 +102,19 @@ def grouped_matmul(
             access.store(out_ref, (row[None], output[:, None]), y, both(_as_column(output_mask), (row < end)[None]))
 
     grid, out = (tile_count, pl.cdiv(outputs, tile.outputs)), jax.ShapeDtypeStruct((rows, outputs), jnp.float32)
-    return access.launch(kernel, f"experts_{format}", grid, out, target, tile.warps, tile.stages)(x, weights, spans)
+    return access.launch(kernel, f"experts_{format.name}", grid, out, target, tile.warps, tile.stages)(
+        x, weights, spans
+    )
 
 
 @partial(jax.jit, static_argnames=("format", "inputs", "dtype", "target"))
-def expand(weights: Weights, *, format: str, inputs: int, dtype: Any, target: Target) -> Float[Array, "outputs inputs"]:
+def expand(
+    weights: KernelWeights, *, format: Format, inputs: int, dtype: Any, target: Target
+) -> Float[Array, "outputs inputs"]:
     """One quantized matrix as floats, for products so large that a library's kernel repays the extra pass."""
     outputs, tile = weights.outputs, 64
 
-    def kernel(weight_refs: Weights, out_ref: Ref) -> None:
+    def kernel(weight_refs: KernelWeights, out_ref: Ref) -> None:
         chunk, output = pl.program_id(0), pl.program_id(1) * tile + jnp.arange(tile)
         mask = below(output, outputs, tile)
         for start, block in _blocks(weight_refs, 0, chunk, output, mask, format, CHUNK, dtype, target):
@@ -120,24 +125,24 @@ def expand(weights: Weights, *, format: str, inputs: int, dtype: Any, target: Ta
             )
 
     grid, out = (pl.cdiv(inputs, CHUNK), pl.cdiv(outputs, tile)), jax.ShapeDtypeStruct((outputs, inputs), dtype)
-    return access.launch(kernel, f"expand_{format}", grid, out, target)(weights)
+    return access.launch(kernel, f"expand_{format.name}", grid, out, target)(weights)
 
 
-def _fit(tile: MatmulTile, inputs: int, format: str) -> MatmulTile:
+def _fit(tile: MatmulTile, inputs: int, format: Format) -> MatmulTile:
     """Packed weights are read a chunk at a time."""
-    return tile._replace(depth=CHUNK if format in FIELDS else min(tile.depth, max(pl.next_power_of_2(inputs), 16)))
+    return tile._replace(depth=CHUNK if format.is_quantized else min(tile.depth, max(pl.next_power_of_2(inputs), 16)))
 
 
 def _sums(
     x_ref: Ref,
-    weights: Weights,
+    weights: KernelWeights,
     expert: Any,
     row: Int[Array, "rows"],
     row_mask: Mask,
     runs: list[Int[Array, "outputs"]],
     output_mask: Mask,
     share: tuple[Any, int],
-    format: str,
+    format: Format,
     tile: MatmulTile,
     target: Target,
 ) -> list[Float[Array, "outputs rows"]]:
@@ -161,29 +166,29 @@ def _sums(
 
 
 def _blocks(
-    weights: Weights,
+    weights: KernelWeights,
     expert: Any,
     step: Array,
     output: Int[Array, "outputs"],
     mask: Mask,
-    format: str,
+    format: Format,
     depth: int,
     dtype: Any,
     target: Target,
 ) -> Iterator[tuple[Array, Float[Array, "outputs lanes"]]]:
     """The weights of one step as blocks of floats, each with its first input."""
-    if format not in FIELDS:
+    if not format.is_quantized:
         column = (step * depth + jnp.arange(depth))[None]
         inside = both(_as_column(mask), below(column, weights.codes.shape[-1], depth))
         yield step * depth, access.load(weights.codes, (expert, output[:, None], column), inside).astype(dtype)
         return
-    lanes = CHUNK // FIELDS[format]
+    lanes = CHUNK // fields_in_word(format)
     words = access.load(weights.codes, (expert, step, output[:, None], jnp.arange(lanes)[None]), _as_column(mask))
-    if format == "int4":
+    if format.group_size:
         zeros = access.load(weights.zeros, (expert, step, output), mask)
         scales = [access.load(weights.scales, (expert, 2 * step + half, output), mask) for half in range(2)]
-    for field in range(FIELDS[format]):
-        per_row = group_grid(scales[field // 2], zeros, field, dtype) if format == "int4" else ()
+    for field in range(fields_in_word(format)):
+        per_row = group_grid(scales[field // 2], zeros, field, format, dtype) if format.group_size else ()
         grid = tuple(jnp.broadcast_to(part[:, None], words.shape) for part in per_row)
         if target.interpret or dtype == jnp.float32:
             block = decode(words, grid, field, format, dtype)
@@ -199,9 +204,15 @@ def _blocks(
 
 
 def _scale_rows(
-    y: Float[Array, "outputs n"], weights: Weights, expert: Any, output: Array, mask: Mask, format: str, dtype: Any
+    y: Float[Array, "outputs n"],
+    weights: KernelWeights,
+    expert: Any,
+    output: Array,
+    mask: Mask,
+    format: Format,
+    dtype: Any,
 ) -> Float[Array, "outputs n"]:
-    if FIELDS.get(format) != 2:
+    if not has_row_scales(format):
         return y
     return y * (access.load(weights.scales, (expert, output), mask) * SHRINK[jnp.dtype(dtype).name])[:, None]
 

@@ -8,18 +8,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from pallasite.model.config import ModelConfig
 from pallasite.model.decoder import Decoder
+from pallasite.model.formats.matrix import Matrix
 from pallasite.model.layers.cache import CacheSpec
 from pallasite.model.layers.layer import LayerConfig
-from pallasite.model.matrix import FLOAT_FORMATS, Matrix
-from pallasite.model.ops.cpu import CpuOps
-from pallasite.model.ops.plain_cpu import PlainCpuOps
 from pallasite.model.ops.reference import Ops
 from pallasite.model.partition import TensorAxes
-from pallasite.model.quantize import quantize
 from pallasite.model.weights import Name, WeightFormats, Weights
 from pallasite.plan.roofline import Work
 
@@ -119,20 +115,11 @@ def _pairs(length: int, window: int | None) -> int:
 
 
 def _zeros(formats: WeightFormats, name: Name, axes: TensorAxes) -> Any:
-    """A tensor in the plain layout. Quantizing only one row of it saves most of the time of tracing."""
-    outputs, inputs = axes.sizes
-    rows = (*([name.experts] if name.experts else []), sum(outputs))
-    if inputs is None:
-        return jnp.zeros(rows, jnp.float32)
-    matrix = jax.tree.map(lambda p: jnp.zeros((*rows, p.shape[-1]), p.dtype), _plain_row(inputs, formats.of(name)))
-    return replace(matrix, shape=(*rows, inputs))
-
-
-@functools.cache
-def _plain_row(inputs: int, format: str) -> Matrix:
-    if format in FLOAT_FORMATS:
-        return Matrix.of(jax.ShapeDtypeStruct((1, inputs), format))
-    return jax.eval_shape(lambda row: quantize(row, format), jax.ShapeDtypeStruct((1, inputs), jnp.float32))
+    """A tensor in the plain layout."""
+    shape = axes.shape(name.experts)
+    if axes.inputs is None:
+        return jnp.zeros(shape, jnp.float32)
+    return jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), Matrix.abstract(formats.of(name), shape))
 
 
 @functools.lru_cache(64)
@@ -144,7 +131,7 @@ def _sizes_of(config: ModelConfig, ops: Ops, formats: WeightFormats, cache_dtype
         tensors = [tensor for tensor in tensors if (len(tensor.shape) == 3) == of_experts]
         matrices = [tensor for tensor in tensors if isinstance(tensor, Matrix)]
         vectors = _bytes([tensor for tensor in tensors if not isinstance(tensor, Matrix)])
-        return Size(vectors + sum(_packed_bytes(m, ops) for m in matrices), sum(math.prod(m.shape) for m in matrices))
+        return Size(vectors + sum(ops.packed_bytes(m) for m in matrices), sum(math.prod(m.shape) for m in matrices))
 
     layers = {
         kind: LayerSize(size(layer), size(layer, of_experts=True), _bytes_a_token(kind.mixer.cache, ops, cache_dtype))
@@ -162,16 +149,6 @@ def _sizes_of(config: ModelConfig, ops: Ops, formats: WeightFormats, cache_dtype
 def _bytes_a_token(cache: CacheSpec, ops: Ops, cache_dtype: str) -> int:
     page = jax.eval_shape(lambda: cache.new_pages(ops, 1, cache_dtype))
     return _bytes(page) // ops.page_size
-
-
-def _packed_bytes(matrix: Matrix, ops: Ops) -> int:
-    """The CPU's ops pack with NumPy, which cannot work on mere shapes, so they get one panel of zeros."""
-    if not isinstance(ops, CpuOps | PlainCpuOps):
-        return jax.eval_shape(ops.pack, matrix).nbytes
-    *experts, outputs, inputs = matrix.shape
-    rows = ops.library.panel_width if isinstance(ops, CpuOps) else 1
-    panel = jax.tree.map(lambda part: np.zeros((rows, part.shape[-1]), part.dtype), matrix)
-    return ops.pack(replace(panel, shape=(rows, inputs))).nbytes * math.prod(experts) * math.ceil(outputs / rows)
 
 
 def _bytes(arrays: Any) -> int:

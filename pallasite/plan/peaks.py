@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallasite.model.matrix import QUANTIZED_FORMATS, Matrix
+from pallasite.model.formats.matrix import AnyMatrix, Matrix
+from pallasite.model.formats.quantize import quantize
+from pallasite.model.formats.weight_format import FORMATS
 from pallasite.model.ops.batch import RowBatch
 from pallasite.model.ops.choice import Types, choose_ops
 from pallasite.model.ops.reference import Ops
-from pallasite.model.quantize import quantize
 from pallasite.plan.footprint import Footprint
 from pallasite.plan.hardware import Card
 from pallasite.plan.roofline import Peaks
@@ -49,7 +50,7 @@ def _cpu_bandwidth() -> float:
 def _cpu_flops(format: str) -> float:
     """Integer weights have a higher peak, on processors with instructions for them."""
     ops, weights, rows, count = _cpu_ops(), _noise(2048, 1024), 256, 8
-    matrix = quantize(weights, format) if format in QUANTIZED_FORMATS else Matrix.of(weights.astype(format))
+    matrix = quantize(Matrix.of(weights), FORMATS[format])
     return 2 * rows * weights.size * count / _product_seconds(ops, rows, [ops.pack(matrix) for _ in range(count)])
 
 
@@ -57,7 +58,7 @@ def _cpu_ops() -> Ops:
     return choose_ops(jax.local_devices(backend="cpu")[0], "auto", Types("float32", "float32", "float32"), (), ())[0]
 
 
-def _product_seconds(ops: Ops, rows: int, matrices: list[Matrix]) -> float:
+def _product_seconds(ops: Ops, rows: int, matrices: list[AnyMatrix]) -> float:
     x, batch = jnp.asarray(_noise(rows, matrices[0].shape[1])), RowBatch.of(rows)
     products = jax.jit(lambda x, matrices: [ops.linear(x, matrix, batch) for matrix in matrices])
     return _least_seconds(lambda: products(x, matrices))

@@ -22,7 +22,7 @@ from sweep import sweep_jobs
 from workers import Job, run_jobs
 
 from pallasite.model.ops import gpu
-from pallasite.model.ops.gpu_ops import GpuOps
+from pallasite.model.ops.gpu import GpuOps
 from pallasite.model.sizes import CONFIGS
 
 PARTS = ("kernels", "engine", "memory", "speed", "sweep")

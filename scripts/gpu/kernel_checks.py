@@ -11,18 +11,13 @@ import numpy as np
 from workers import Job
 
 from pallasite.model.attention import AttentionSpec
+from pallasite.model.formats.weight_format import FORMATS, WeightFormat
 from pallasite.model.ops.batch import RowBatch
-from pallasite.model.ops.gpu_check import (
-    TOLERANCES,
-    attention_error,
-    experts_error,
-    flat_batch,
-    linear_error,
-    norm_error,
-    random_matrix,
-    row_error,
-)
-from pallasite.model.ops.gpu_ops import GpuOps
+from pallasite.model.ops.checks.attention import attention_error, flat_batch
+from pallasite.model.ops.checks.comparing import TOLERANCES, row_error
+from pallasite.model.ops.checks.products import experts_error, linear_error, random_matrix
+from pallasite.model.ops.checks.rowwise import norm_error
+from pallasite.model.ops.gpu import GpuOps
 from pallasite.model.ops.reference import Activation, Ops
 
 SPECS = {
@@ -39,7 +34,8 @@ def kernel_jobs(ops: GpuOps) -> Iterator[Job]:
     def job(name: str, error: Callable[..., float], *arguments: Any) -> Job:
         return f"kernel {ops.dtype} {name}", partial(_within_tolerance, error, ops, *arguments)
 
-    for format in (ops.dtype, "int8", "fp8", "int4"):
+    quantized = [format for format in FORMATS.values() if format.is_quantized]
+    for format in (FORMATS[ops.dtype], *quantized):
         for rows, shape, activation in [
             (1, (512, 4096), None),
             (4, (1024, 1024), Activation("silu", True)),
@@ -66,18 +62,18 @@ def kernel_jobs(ops: GpuOps) -> Iterator[Job]:
 def _far_pages_error(ops: GpuOps, cache_dtype: str, gibibytes: int) -> float:
     """Offsets that overflow would read and write other pages than they do at the start of the same pool."""
     spec, near = SPECS["llama"], flat_batch([(0, 1), (0, 130)], 256, ops.page_size)
-    count = (gibibytes << 30) // ops.new_pages(1, spec, cache_dtype).keys.nbytes
+    count = (gibibytes << 30) // ops.new_pages(1, spec.kv_shape, cache_dtype).keys.nbytes
     far_pages = jnp.where(near.token_pages < 0, -1, count - near.token_pages)
     far = near._replace(token_pages=far_pages, page_table=count - jnp.maximum(near.page_table, 1))
     qkv = np.random.default_rng(0).standard_normal((256, 12 * 128), np.float32)
     attention = jax.jit(ops.attention, static_argnums=4, donate_argnums=2)
-    expected, pages = attention(qkv, None, ops.new_pages(count, spec, cache_dtype), near, spec)
+    expected, pages = attention(qkv, None, ops.new_pages(count, spec.kv_shape, cache_dtype), near, spec)
     got, pages = attention(qkv, None, pages, far, spec)
     values = jax.jit(lambda values: (values[1], values[-1]))(pages.values)
     return max(row_error(np.asarray(got)[:131], np.asarray(expected)[:131]), row_error(*values))
 
 
-def _overlap_error(ops: GpuOps, format: str) -> float:
+def _overlap_error(ops: GpuOps, format: WeightFormat) -> float:
     """A long chain, against the same kernels run strictly in turn: one that starts early must not read early."""
     serial = replace(ops, generation=replace(ops.generation, target=ops.generation.target._replace(overlap=False)))
     matrix, live = ops.pack(random_matrix((2048, 2048), format)), RowBatch.of(1)

@@ -64,4 +64,4 @@ def model_of_shapes(
 def bytes_read(model: Model) -> int:
     """The weights that a step of a dense model reads: all but an embedding that is only looked up."""
     embedding = model.decoder.embedding
-    return model.weight_bytes - (embedding.nbytes if embedding and not model.config.tied_embeddings else 0)
+    return model.weight_bytes - (embedding.nbytes if embedding and not model.config.head.tied else 0)

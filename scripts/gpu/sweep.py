@@ -9,7 +9,8 @@ from models import Config
 from timing import layer_timer
 from workers import Job, turn
 
-from pallasite.model.ops.gpu_ops import GpuOps
+from pallasite.model.formats.weight_format import FORMATS
+from pallasite.model.ops.gpu import GpuOps
 from pallasite.pallas_kernels.tiles import BYTES, FLOATS, NIBBLES, AttentionTile, MatmulRule, MatmulTile
 
 Tile = TypeVar("Tile", MatmulTile, AttentionTile)
@@ -66,7 +67,8 @@ def _cases(ops: GpuOps) -> Iterator[Case]:
     yield from (prefill_case(ops, tile) for tile in _neighbours(table.prefill))
     for rule in table.matmul:
         if rule.backend in ops.matmul_backends:
-            format, rows = rule.formats[0], 1 if rule.most_rows <= 8 else rule.most_rows
+            format = next(name for name, format in FORMATS.items() if format.code_type == rule.code_types[0])
+            rows = 1 if rule.most_rows <= 8 else rule.most_rows
             yield from (matmul_case(ops, format, rows, rule.backend, tile) for tile in _neighbours(rule.tile))
     for backend, decode in table.decode:
         if backend in ops.attention_backends:

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from models import Config, blueprint_of, model_of_shapes
 
-from pallasite.model.matrix import QUANTIZED_FORMATS
-from pallasite.model.ops.gpu_check import flat_batch
+from pallasite.model.formats.weight_format import FORMATS
+from pallasite.model.ops.checks.attention import flat_batch
 from pallasite.model.ops.reference import Ops
 from pallasite.model.weights import WeightFormats
 
@@ -24,7 +24,7 @@ def layer_timer(
 ) -> Callable[[], float]:
     """Compile layers for sequences of (cached, new) tokens. The result times them, in microseconds a layer."""
     blueprint = blueprint_of(config | {"num_hidden_layers": layers, "vocab_size": 128})
-    formats = WeightFormats(ops.dtype, format if format in QUANTIZED_FORMATS else None)
+    formats = WeightFormats(ops.dtype, format if FORMATS[format].is_quantized else None)
     model, tokens = model_of_shapes(blueprint, ops, formats, ops.dtype), sum(new for _, new in runs)
     batch = flat_batch(runs, tokens, ops.page_size, blueprint.config.context_length // ops.page_size)
     shapes, structure = jax.tree.flatten(model.decoder)

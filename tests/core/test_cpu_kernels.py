@@ -8,16 +8,15 @@ from scipy import special
 
 from pallasite.cpu_kernels import library
 from pallasite.model.attention import AttentionSpec, Rotation
-from pallasite.model.matrix import FLOAT_FORMATS, QUANTIZED_FORMATS, Matrix
+from pallasite.model.formats.matrix import Matrix
+from pallasite.model.formats.quantize import quantize
+from pallasite.model.formats.weight_format import FORMATS, INT8
 from pallasite.model.ops.batch import ExpertBatch, FlatBatch, RowBatch
-from pallasite.model.ops.cpu import CpuOps
-from pallasite.model.ops.plain_cpu import PlainCpuOps
+from pallasite.model.ops.cpu import CpuOps, PlainCpuOps
 from pallasite.model.ops.reference import Activation, Ops
-from pallasite.model.quantize import quantize
 
 BUILDS = {name: CpuOps(library=library.load(name, 2)) for name in library.runnable_instruction_sets()}
 ALL_OPS = {**BUILDS, "xla": Ops(), "xla-cpu": PlainCpuOps()}
-FORMATS = FLOAT_FORMATS + QUANTIZED_FORMATS
 
 
 def normal(*shape, seed=0):
@@ -25,7 +24,7 @@ def normal(*shape, seed=0):
 
 
 def matrix_in(format, *shape):
-    return quantize(normal(*shape), format) if format in QUANTIZED_FORMATS else Matrix.of(normal(*shape).astype(format))
+    return quantize(Matrix.of(normal(*shape)), FORMATS[format])
 
 
 def live(count):
@@ -46,7 +45,7 @@ def as_the_kernel_reads(x, ops, format):
 @pytest.mark.parametrize("name", BUILDS)
 def test_the_largest_int8_products_do_not_saturate(name):
     ops, signs = BUILDS[name], np.array([[1], [-1]], np.float32)
-    matrix = quantize(signs * np.ones(64, np.float32), "int8")
+    matrix = quantize(Matrix.of(signs * np.ones(64, np.float32)), INT8)
     x = np.float32([[1] * 64, [-1] * 64, [63.5] * 64, [126.5, 0.5] * 32, [-125.5, -1.5] * 32])
     np.testing.assert_allclose(ops.linear(x, ops.pack(matrix), live(5)), x.sum(1, keepdims=True) * signs.T, rtol=0.01)
 
@@ -166,7 +165,7 @@ def test_paged_attention_matches_dense_attention_with_nan_in_unused_pages(name, 
     expected = [dense_attention(qkv[s, :n], angles[:n], spec, cache_dtype) for s, n in enumerate(lengths)]
     tables = np.random.default_rng(0).permutation(54).reshape(3, 18)
     all_ones = lambda part: np.full(part.nbytes, 255, np.uint8).view(part.dtype).reshape(part.shape)  # noqa: E731
-    pages = jax.tree.map(all_ones, ops.new_pages(54, spec, cache_dtype))  # NaN in every float format
+    pages = jax.tree.map(all_ones, ops.new_pages(54, spec.kv_shape, cache_dtype))  # NaN in every float format
     steps = [[(0, 255), (0, 1), (0, 0)], [(255, 256), (1, 32), (0, 64)], [(256, 529), (32, 32), (64, 65)]]
     for runs in [*steps, [(529, 530), (32, 33), (65, 65)]]:
         tokens = 288 if runs in steps else 4

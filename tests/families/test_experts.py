@@ -41,7 +41,7 @@ def test_quantized_experts_match_a_plain_loop_over_their_rounded_weights(quantiz
     model = Blueprint.find(cases.write(tmp_path, "mixtral")).load([DeviceGroup.first()], quantization=quantization)
     block, x = model.decoder.layers[0].mlp, np.random.RandomState(0).randn(9, 72).astype(np.float32)
     matrices = block.router.matrix, block.up, block.down
-    assert [matrix.format for matrix in matrices] == ["bfloat16", quantization, quantization]
+    assert [matrix.format.name for matrix in matrices] == ["bfloat16", quantization, quantization]
     router, up, down = (np.asarray(model.ops.unpack(matrix).dequantize("float32")) for matrix in matrices)
     expected = np.zeros_like(x)
     for token, row in zip(x, expected, strict=True):

@@ -4,11 +4,14 @@ import jax
 import pytest
 
 from pallasite.model.attention import AttentionSpec
+from pallasite.model.formats.weight_format import FORMATS
 from pallasite.model.ops import gpu
-from pallasite.model.ops.gpu_check import TOLERANCES, attention_error, linear_error
-from pallasite.model.ops.gpu_ops import GpuOps
+from pallasite.model.ops.checks.attention import attention_error
+from pallasite.model.ops.checks.comparing import TOLERANCES
+from pallasite.model.ops.checks.products import linear_error
+from pallasite.model.ops.gpu import GpuOps
 from pallasite.model.ops.reference import Activation
-from pallasite.pallas_kernels.tiles import AttentionTile, MatmulRule, MatmulTile
+from pallasite.pallas_kernels.tiles import BYTES, FLOATS, NIBBLES, AttentionTile, MatmulRule, MatmulTile
 
 pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="Mosaic's interpreter needs JAX 0.12.1")
 
@@ -17,7 +20,7 @@ pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="Mosai
 def ops() -> GpuOps:
     """Mosaic alone, with rings so short that small inputs wrap around them. The interpreter raises on a race."""
     ops = gpu.interpreted("bfloat16", "mosaic")
-    matmul = MatmulRule("mosaic", ("bfloat16", "int8", "fp8", "int4"), 8, MatmulTile(8, 64, 128, 2, blocks=2))
+    matmul = MatmulRule("mosaic", FLOATS + BYTES + NIBBLES, 8, MatmulTile(8, 64, 128, 2, blocks=2))
     return replace(
         ops, generation=replace(ops.generation, matmul=(matmul,), decode=(("mosaic", AttentionTile(64, 2, blocks=4)),))
     )
@@ -35,7 +38,7 @@ def ops() -> GpuOps:
 def test_linear_matches_the_reference(
     ops: GpuOps, format: str, shape: tuple[int, int], activation: Activation | None
 ) -> None:
-    assert linear_error(ops, format, 4, shape, activation, biased=True) < TOLERANCES["bfloat16"]
+    assert linear_error(ops, FORMATS[format], 4, shape, activation, biased=True) < TOLERANCES["bfloat16"]
 
 
 def test_decode_matches_the_reference(ops: GpuOps) -> None:

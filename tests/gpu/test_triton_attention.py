@@ -6,7 +6,8 @@ import pytest
 
 from pallasite.model.attention import AttentionSpec
 from pallasite.model.ops import gpu
-from pallasite.model.ops.gpu_check import TOLERANCES, attention_error, flat_batch
+from pallasite.model.ops.checks.attention import attention_error, flat_batch
+from pallasite.model.ops.checks.comparing import TOLERANCES
 from pallasite.pallas_kernels.tiles import GENERATIONS
 
 pytestmark = pytest.mark.usefixtures("strays")
@@ -43,7 +44,7 @@ def test_an_unsplit_decode_reads_fp8_without_the_instruction_for_it() -> None:
 def test_the_bounds_check_notices_a_page_outside_the_pool(strays: list[tuple[int, ...]]) -> None:
     ops, spec, batch = gpu.interpreted("float32"), AttentionSpec(1, 1, 16, 1.0), flat_batch([(64, 1)], 1, 64)
     batch.page_table[0, 0] = 3
-    pages, qkv = ops.new_pages(3, spec, "float32"), np.ones((1, 48), np.float32)
+    pages, qkv = ops.new_pages(3, spec.kv_shape, "float32"), np.ones((1, 48), np.float32)
     jax.block_until_ready(jax.jit(ops.attention, static_argnums=4)(qkv, None, pages, batch, spec))
     jax.effects_barrier()
     assert set(strays) == {pages.keys.shape}

@@ -3,10 +3,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from pallasite.model.formats.weight_format import FORMATS
 from pallasite.model.ops import gpu
-from pallasite.model.ops.gpu_check import TOLERANCES, experts_error, linear_error, norm_error, random_matrix
+from pallasite.model.ops.checks.comparing import TOLERANCES
+from pallasite.model.ops.checks.products import experts_error, linear_error, random_matrix
+from pallasite.model.ops.checks.rowwise import norm_error
 from pallasite.model.ops.reference import Activation
-from pallasite.pallas_kernels.packing import float_to_fp8, fp8_to_float
+from pallasite.pallas_kernels.conversions import float_to_fp8, fp8_to_float
 
 pytestmark = pytest.mark.usefixtures("strays")
 
@@ -28,12 +31,14 @@ OPS = gpu.interpreted("float32")
 def test_linear_matches_the_reference(
     dtype: str, format: str, rows: int, shape: tuple[int, int], activation: Activation | None
 ) -> None:
-    assert linear_error(gpu.interpreted(dtype), format, rows, shape, activation, biased=True) < TOLERANCES[dtype]
+    assert (
+        linear_error(gpu.interpreted(dtype), FORMATS[format], rows, shape, activation, biased=True) < TOLERANCES[dtype]
+    )
 
 
 @pytest.mark.parametrize(("format", "sizes"), [("float32", (0, 1, 0, 18)), ("int4", (70, 0, 3)), ("fp8", (2, 2, 0))])
 def test_each_run_of_rows_meets_its_own_expert(format: str, sizes: tuple[int, ...]) -> None:
-    assert experts_error(OPS, format, sizes, (70, 200)) < TOLERANCES["float32"]
+    assert experts_error(OPS, FORMATS[format], sizes, (70, 200)) < TOLERANCES["float32"]
 
 
 @pytest.mark.parametrize("centered", [False, True])
@@ -43,7 +48,7 @@ def test_norm_matches_the_reference(centered: bool) -> None:
 
 @pytest.mark.parametrize("format", ["int8", "fp8", "int4"])
 def test_packed_weights_unpack_and_look_up_exactly(format: str) -> None:
-    matrix, ids = random_matrix((9, 200), format), np.array([8, 0, 3])
+    matrix, ids = random_matrix((9, 200), FORMATS[format]), np.array([8, 0, 3])
     packed = OPS.pack(matrix)
     jax.tree.map(np.testing.assert_array_equal, jax.device_get(OPS.unpack(packed)), matrix)
     expected = jax.jit(lambda plain: plain.dequantize(jnp.float32)[ids])(matrix)

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from pallasite.model.matrix import Matrix
+from pallasite.model.formats.matrix import AnyMatrix, as_plain
 from pallasite.model.ops.reference import Ops
 
 
 @dataclass(frozen=True)
 class PlainGpuOps(Ops):
-    def _product(self, x: Float[Array, "tokens inputs"], matrix: Matrix) -> Float[Array, "tokens outputs"]:
+    def _product(self, x: Float[Array, "tokens inputs"], matrix: AnyMatrix) -> Float[Array, "tokens outputs"]:
         if len(x) > 1:
             return super()._product(x, matrix)
         # For a dot with one row XLA writes out the whole matrix in float32. A sum reads it once, as it is stored.
-        return (matrix.dequantize(jnp.float32) * x.astype(self.dtype).astype(jnp.float32)).sum(-1)[None]
+        weights = as_plain(matrix).dequantize(jnp.float32)
+        return (weights * x.astype(self.dtype).astype(jnp.float32)).sum(-1)[None]

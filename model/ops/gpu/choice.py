@@ -13,10 +13,17 @@ import jax
 import jaxlib
 
 from pallasite import pallas_kernels
+from pallasite.model import formats as formats_package
+from pallasite.model import ops as ops_package
 from pallasite.model.attention import AttentionSpec
-from pallasite.model.ops.gpu_check import TOLERANCES, attention_error, experts_error, linear_error, norm_error
-from pallasite.model.ops.gpu_ops import TOKENS_ATTENDING_ALONE, GpuOps
-from pallasite.model.ops.gpu_plain import PlainGpuOps
+from pallasite.model.formats.weight_format import FORMATS
+from pallasite.model.ops.checks.attention import attention_error
+from pallasite.model.ops.checks.comparing import TOLERANCES
+from pallasite.model.ops.checks.products import experts_error, linear_error
+from pallasite.model.ops.checks.rowwise import norm_error
+from pallasite.model.ops.gpu.attention import TOKENS_ATTENDING_ALONE
+from pallasite.model.ops.gpu.ops import GpuOps
+from pallasite.model.ops.gpu.plain import PlainGpuOps
 from pallasite.model.ops.reference import Activation, Ops
 from pallasite.pallas_kernels.tiles import HOPPER, generation_of
 
@@ -94,8 +101,9 @@ def _receipt(ops: GpuOps, device: jax.Device, question: object) -> Path | None:
         return None
     software = (jax.__version__, jaxlib.__version__, device.client.platform_version)
     digest = hashlib.sha256(repr((ops, question, device.device_kind, software)).encode())
-    for source in sorted([*Path(pallas_kernels.__file__).parent.rglob("*.py"), *Path(__file__).parent.glob("*.py")]):
-        digest.update(source.read_bytes())
+    for package in (pallas_kernels, formats_package, ops_package):
+        for source in sorted(Path(package.__path__[0]).rglob("*.py")):
+            digest.update(source.read_bytes())
     return Path(folder, f"pallasite-kernels-passed-{digest.hexdigest()}")
 
 
@@ -103,17 +111,16 @@ def _cache_folder() -> str | None:
     return jax.config.jax_compilation_cache_dir  # type: ignore[attr-defined]
 
 
-def _matmul_trials(ops: GpuOps, formats: Sequence[str]) -> list[Trial]:
+def _matmul_trials(ops: GpuOps, format_names: Sequence[str]) -> list[Trial]:
     """For each format, a product for every tile of the table."""
     trials: list[Trial] = [norm_error]
-    for format in dict.fromkeys(formats):
-        limits = {rule.most_rows for rule in ops.generation.matmul if format in rule.formats}
+    for name in dict.fromkeys(format_names):
+        format = FORMATS[name]
+        row_limits = {rule.most_rows for rule in ops.generation.matmul if format.code_type in rule.code_types}
+        row_counts = [1, *(2 * limit for limit in row_limits if limit <= 1024)]
         linear = partial(linear_error, format=format, shape=(256, 1024))
-        gated = partial(linear, activation=Activation("silu", gated=True))
-        trials += [
-            partial(linear, rows=1),
-            *(partial(gated, rows=rows) for rows in (1, *(2 * n for n in limits if n <= 1024))),
-        ]
+        trials.append(partial(linear, rows=1))
+        trials += [partial(linear, rows=rows, activation=Activation("silu", gated=True)) for rows in row_counts]
         trials.append(partial(experts_error, format=format, sizes=(3, 0, 1), shape=(64, 256)))
     return trials
 

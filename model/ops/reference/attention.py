@@ -1,17 +1,31 @@
 """Paged attention in plain XLA. Its loops run to the live context, so the pool's size costs nothing."""
 
-import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, Shaped
+from jaxtyping import Array, Bool, Float, Int
 
-from pallasite.model.attention import LARGEST_CACHE_CODE, AttentionSpec, KVPages, Rotation
+from pallasite.model.attention import AttentionSpec, KVPages, Rotation
 from pallasite.model.ops.batch import FlatBatch
+from pallasite.model.ops.reference.pages import code_type, write_pages
 
 KEYS_AT_ONCE = 256
 PREFILL_TILE = 128
 DECODES_AT_ONCE = 16
 MASKED = -1e30  # finite, so that a block with nothing visible gives no NaN
+
+
+def attention(
+    qkv: Float[Array, "tokens fused"],
+    rotation: Rotation | None,
+    pages: KVPages,
+    batch: FlatBatch,
+    spec: AttentionSpec,
+    dtype: str,
+) -> tuple[Float[Array, "tokens heads*head"], KVPages]:
+    queries, keys, values = split_heads(qkv, spec)
+    pages = write_pages(pages, rotate(keys, rotation), values, batch)
+    attended = attend(rotate(queries, rotation).astype(dtype), pages, batch, spec)
+    return attended.reshape(len(attended), -1), pages
 
 
 def rotate(x: Float[Array, "tokens heads head"], rotation: Rotation | None) -> Float[Array, "tokens heads head"]:
@@ -25,49 +39,6 @@ def rotate(x: Float[Array, "tokens heads head"], rotation: Rotation | None) -> F
 def split_heads(qkv: Float[Array, "tokens fused"], spec: AttentionSpec) -> list[Float[Array, "tokens _heads head"]]:
     """Queries, keys and values, from their fused projection."""
     return jnp.split(qkv.reshape(len(qkv), -1, spec.head_size), [spec.heads, spec.heads + spec.kv_heads], axis=1)
-
-
-def write_pages(
-    pages: KVPages,
-    keys: Float[Array, "tokens kv_heads head"],
-    values: Float[Array, "tokens kv_heads head"],
-    batch: FlatBatch,
-) -> KVPages:
-    if pages.key_scales is None or pages.value_scales is None:
-        return KVPages(_scatter(pages.keys, batch, keys), _scatter(pages.values, batch, values))
-    key_codes, key_scales = _encode(keys, pages.keys.dtype)
-    value_codes, value_scales = _encode(values, pages.values.dtype)
-    new = KVPages(key_codes, value_codes, key_scales, value_scales)
-    return jax.tree.map(lambda pool, update: _scatter(pool, batch, update), pages, new)
-
-
-def _encode(
-    x: Float[Array, "tokens kv_heads head"], dtype: jnp.dtype
-) -> tuple[Float[Array, "tokens kv_heads head"], Float[Array, "tokens kv_heads"]]:
-    largest = LARGEST_CACHE_CODE["int8" if dtype == jnp.int8 else "fp8"]
-    wide = x.astype(jnp.float32)
-    scales = jnp.abs(wide).max(-1) / largest
-    codes = jnp.clip(wide / jnp.where(scales == 0, 1, scales)[..., None], -largest, largest)
-    return (jnp.round(codes) if dtype == jnp.int8 else codes), scales
-
-
-def _scatter(
-    pool: Shaped[Array, "pages kv_heads page *head"],
-    batch: FlatBatch,
-    update: Float[Array, "tokens kv_heads *head"],
-) -> Shaped[Array, "pages kv_heads page *head"]:
-    page_count, kv_heads, page_size = pool.shape[:3]
-    pages, offsets = jnp.where(batch.token_pages < 0, page_count, batch.token_pages), batch.positions % page_size
-    update = update.astype(_code_type(pool)).view(pool.dtype)
-    if len(update) * kv_heads == 1:  # XLA's CPU back end turns a one-row scatter into a copy of the pool
-        pages, offsets, update = jnp.append(pages, page_count), offsets.repeat(2), update.repeat(2, axis=0)
-    # An index for each leading axis, and no reshape: otherwise XLA transposes or copies the pool.
-    return pool.at[pages[:, None], jnp.arange(kv_heads), offsets[:, None]].set(update, mode="drop")
-
-
-def _code_type(pool: Shaped[Array, "*shape"]) -> jnp.dtype:
-    """Unsigned bytes are the bits of fp8 codes."""
-    return jnp.dtype(jnp.float8_e4m3fn) if pool.dtype == jnp.uint8 else pool.dtype
 
 
 def attend(
@@ -130,7 +101,7 @@ def _online_softmax(
     precision = lax.Precision.HIGHEST if dtype == jnp.float32 else None
 
     def gather(pool: Array, scales: Array | None, page_ids: Int[Array, "tiles pages"]) -> Array:
-        block = pool[page_ids].view(_code_type(pool))
+        block = pool[page_ids].view(code_type(pool))
         block = block if scales is None else block.astype(jnp.float32) * scales[page_ids][..., None]
         return block.astype(dtype).swapaxes(1, 2).reshape(tiles, spec.kv_heads, span, spec.head_size)
 

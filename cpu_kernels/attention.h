@@ -1,0 +1,39 @@
+// Paged attention. No result depends on the other rows of a batch, or on the number of threads.
+#pragma once
+
+#include <cstdint>
+
+namespace pallasite {
+
+// The numbers are those of CACHE_TYPES in calls/attention.py.
+enum class CacheType : int32_t { kFloat32 = 0, kFloat16 = 2, kInt8 = 3, kFp8 = 5 };
+
+constexpr int kPageSize = 32;
+
+struct Attention {
+  int64_t heads, kv_heads, head_size;
+  float scale;
+  int64_t window;  // 0 for none
+  float soft_cap;  // 0 for none
+  const float* alibi_slopes;
+
+  int64_t sequences, max_pages;
+  const int32_t *positions, *token_pages, *query_starts, *page_table;
+
+  const float* qkv;        // [tokens, heads + 2 * kv_heads, head_size]
+  const float *cos, *sin;  // [tokens, head_size / 2], or null
+  float* out;              // [tokens, heads, head_size]
+
+  CacheType format;
+  int64_t value_width;               // head_size, padded to whole panels
+  void* keys;                        // [pages, kv_heads, head_size, kPageSize]
+  void* values;                      // [pages, kv_heads, kPageSize, value_width]
+  float *key_scales, *value_scales;  // [pages, kv_heads, kPageSize], for 8-bit formats
+};
+
+constexpr int kMaxHeadSize = 512;
+
+void write_cache(const Attention& attention);
+void attend(const Attention& attention);
+
+}  // namespace pallasite

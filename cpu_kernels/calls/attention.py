@@ -1,0 +1,62 @@
+"""The kernels of attention.h."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from pallasite.cpu_kernels.calls.buffers import floats, optional
+from pallasite.cpu_kernels.library import Library
+
+PAGE_SIZE = 32
+
+
+class CacheType(NamedTuple):
+    number: int  # in attention.h's `CacheType`
+    held_as: type  # XLA sees only the bits of the narrow floats
+
+
+CACHE_TYPES = {
+    "float32": CacheType(number=0, held_as=np.float32),
+    "float16": CacheType(number=2, held_as=np.uint16),
+    "int8": CacheType(number=3, held_as=np.int8),
+    "fp8": CacheType(number=5, held_as=np.uint8),
+}
+
+
+def attention(
+    library: Library,
+    qkv: Float[Array, "tokens fused"],
+    pool: Sequence[Array],
+    *,
+    cos: Float[Array, "tokens half_head"] | None,
+    sin: Float[Array, "tokens half_head"] | None,
+    slopes: Float[Array, "heads"] | None,
+    positions: Int[Array, "tokens"],
+    token_pages: Int[Array, "tokens"],
+    query_starts: Int[Array, "sequences+1"],
+    page_table: Int[Array, "sequences max_pages"],
+    heads: int,
+    scale: float,
+    window: int | None,
+    soft_cap: float | None,
+) -> tuple[Float[Array, "tokens heads*head"], list[Array]]:
+    """The result and the pool, updated in place. `pool` is keys and values, and then their scales if they have any."""
+    keys = pool[0]
+    head_size = keys.shape[2]
+    cache_type = next(each for each in CACHE_TYPES.values() if each.held_as == keys.dtype)
+    inputs = [qkv, optional(cos), optional(sin), optional(slopes), positions, token_pages, query_starts, page_table]
+    results = [floats(len(qkv), heads * head_size), *(jax.ShapeDtypeStruct(part.shape, part.dtype) for part in pool)]
+    pool_aliases = {len(inputs) + index: 1 + index for index in range(len(pool))}
+    call = jax.ffi.ffi_call(library.target("attention"), results, input_output_aliases=pool_aliases)
+    attended, *updated_pool = call(
+        *inputs,
+        *pool,
+        format=np.int32(cache_type.number),
+        scale=np.float32(scale),
+        window=np.int32(window or 0),
+        soft_cap=np.float32(soft_cap or 0),
+    )
+    return attended, updated_pool

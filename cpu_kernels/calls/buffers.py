@@ -1,0 +1,23 @@
+"""The arguments and results of an FFI call."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from pallasite.cpu_kernels.library import Library
+
+
+def floats(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def optional(array: Array | None) -> Array | np.ndarray:
+    """A handler takes an array with no elements for an argument that is absent."""
+    return np.zeros(0, np.float32) if array is None else array
+
+
+@jax.jit(static_argnums=(0, 1, 2))
+def allocate(library: Library, shape: tuple[int, ...], dtype: type) -> Array:
+    """An array that holds anything, and takes no memory until it is written."""
+    return jax.ffi.ffi_call(library.target("allocate"), jax.ShapeDtypeStruct(shape, dtype))()

@@ -1,0 +1,110 @@
+"""Weight matrices as pytrees: plain ones, which anything can read, and packed ones, which only their ops can."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from pallasite.model.formats.decoding import decode_rows
+from pallasite.model.formats.weight_format import FLOAT_FORMATS, WeightFormat
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Matrix:
+    """Weights of shape `[*experts, outputs, inputs]` in the plain layout, which is the same on every device.
+
+    Each array is `[*experts, outputs, length]`, and `format.row_arrays` gives its type and length. This is the layout
+    that sources read, that devices' shares are cut from, and that saved models hold.
+    """
+
+    codes: Any
+    scales: Any
+    zeros: Any
+    format: WeightFormat = field(metadata={"static": True})
+    shape: tuple[int, ...] = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, weights: Any) -> "Matrix":
+        """A matrix of float weights."""
+        if weights.dtype.name not in FLOAT_FORMATS:
+            raise TypeError(f"an array of {weights.dtype.name} holds codes, which are no weights without their scales")
+        return cls(weights, None, None, FLOAT_FORMATS[weights.dtype.name], tuple(weights.shape))
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, Any], format: WeightFormat, inputs: int) -> "Matrix":
+        """The inverse of `arrays`."""
+        codes = arrays["codes"]
+        return cls(codes, arrays.get("scales"), arrays.get("zeros"), format, (*codes.shape[:-1], inputs))
+
+    @classmethod
+    def abstract(cls, format: WeightFormat, shape: tuple[int, ...]) -> "Matrix":
+        """A matrix whose arrays are mere shapes."""
+        *rows, inputs = shape
+        layout = format.row_arrays(inputs)
+        arrays = {name: jax.ShapeDtypeStruct((*rows, row.length), row.dtype) for name, row in layout.items()}
+        return cls.from_arrays(arrays, format, inputs)
+
+    @property
+    def arrays(self) -> dict[str, Any]:
+        """Those that the format has, by name."""
+        return {name: getattr(self, name) for name in self.format.row_arrays(self.shape[-1])}
+
+    @property
+    def values(self) -> Any:
+        """The weights of a float matrix, with no copy."""
+        if self.format.is_quantized:
+            raise TypeError(f"a matrix in {self.format} holds codes, not weights; dequantize it")
+        return self.codes
+
+    @property
+    def nbytes(self) -> int:
+        return _nbytes(self)
+
+    def map_rows(self, select: Callable[[Any], Any]) -> "Matrix":
+        """The matrix of other rows or experts. `select` gets each array, and must leave its last axis alone."""
+        selected = jax.tree.map(select, self)
+        return replace(selected, shape=(*selected.codes.shape[:-1], self.shape[-1]))
+
+    def dequantize(self, dtype: DTypeLike) -> Float[Array, "*experts outputs inputs"]:
+        if not self.format.is_quantized:
+            return self.values.astype(dtype)
+        weights = decode_rows(self.codes, self.scales, self.zeros, self.format)
+        return weights[..., : self.shape[-1]].astype(dtype)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class PackedMatrix:
+    """A matrix in the layout of one back end's kernels. `Ops.pack` makes it, and only the same ops can read it."""
+
+    packed: Any  # an array, or a pytree of them
+    format: WeightFormat = field(metadata={"static": True})
+    shape: tuple[int, ...] = field(metadata={"static": True})  # of the weights, not of any array
+
+    @property
+    def nbytes(self) -> int:
+        return _nbytes(self)
+
+
+# What a loaded block holds: ops leave a matrix plain where their kernels read that layout.
+AnyMatrix = Matrix | PackedMatrix
+
+
+def as_plain(matrix: AnyMatrix) -> Matrix:
+    if not isinstance(matrix, Matrix):
+        raise TypeError("these ops read the plain layout, but other ops packed the matrix; unpack it with those")
+    return matrix
+
+
+def as_packed(matrix: AnyMatrix) -> PackedMatrix:
+    if not isinstance(matrix, PackedMatrix):
+        raise TypeError("these ops read a layout of their own, but the matrix is plain; pack it with them")
+    return matrix
+
+
+def _nbytes(matrix: AnyMatrix) -> int:
+    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(matrix))

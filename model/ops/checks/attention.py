@@ -1,0 +1,88 @@
+"""The error of paged attention, and batches to measure it on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from pallasite.model.attention import CACHE_DTYPES, LARGEST_CACHE_CODE, AttentionSpec, KVPages, Rotation
+from pallasite.model.ops.batch import FlatBatch
+from pallasite.model.ops.checks.comparing import host_device, row_error
+from pallasite.model.ops.reference import Ops
+
+
+@dataclass(frozen=True)
+class PagedOps(Ops):
+    """The reference, on pages of a given size."""
+
+    page: int = 64
+
+    @property
+    def page_size(self) -> int:
+        return self.page
+
+
+def flat_batch(runs: Sequence[tuple[int, int]], tokens: int, page_size: int, max_pages: int = 0) -> FlatBatch:
+    """Sequences of (cached, new) tokens on shuffled pages, padded to a bucket. Page 0 belongs to none."""
+    needs = [-(-(cached + new) // page_size) for cached, new in runs]
+    free = iter(np.random.default_rng(tokens).permutation(sum(needs)) + 1)
+    sequences = max(min(tokens, 256), len(runs))
+    positions, owners, pages = np.zeros(tokens, np.int32), np.zeros(tokens, np.int32), np.full(tokens, -1, np.int32)
+    starts, lengths = np.zeros(sequences + 1, np.int32), np.zeros(sequences, np.int32)
+    table = np.zeros((sequences, max(max_pages, max(needs) + 1)), np.int32)
+    for sequence, ((cached, new), need) in enumerate(zip(runs, needs, strict=True)):
+        rows = slice(starts[sequence], starts[sequence] + new)
+        table[sequence, :need] = [next(free) for _ in range(need)]
+        positions[rows], owners[rows] = np.arange(cached, cached + new), sequence
+        pages[rows] = table[sequence, positions[rows] // page_size]
+        starts[sequence + 1 :], lengths[sequence] = rows.stop, cached + new
+    return FlatBatch(positions, owners, pages, starts, lengths, table)  # type: ignore[arg-type]
+
+
+def attention_error(
+    ops: Ops, spec: AttentionSpec, cache_dtype: str, runs: Sequence[tuple[int, int]], tokens: int, rotary: bool = True
+) -> float:
+    """The error of the output or of the pool, whichever is larger. Every slot that no token sees holds NaN."""
+    rng, batch = np.random.default_rng(len(runs)), flat_batch(runs, tokens, ops.page_size)
+    pages, live = _filled_pages(rng, batch, runs, spec, cache_dtype, ops.page_size), sum(new for _, new in runs)
+    qkv = rng.standard_normal((2, tokens, (spec.heads + 2 * spec.kv_heads) * spec.head_size), np.float32) * 0.7
+    qkv[:, live:] = np.nan
+    # Quarter turns are exact, so both sides round a key to the same code and the pools can be compared.
+    angles = rng.integers(0, 4, (tokens, spec.head_size // 2)) * np.pi / 2
+    turns: Any = np.round([np.cos(angles), np.sin(angles)]).astype(np.float32)
+    rotation = Rotation(*turns) if rotary else None
+    got, got_pages = jax.jit(ops.attention, static_argnums=4)(qkv, rotation, pages, batch, spec)
+    with jax.default_device(host_device()):
+        reference = jax.jit(PagedOps(page=ops.page_size).attention, static_argnums=4)
+        expected, expected_pages = reference(qkv, rotation, pages, batch, spec)
+    output_error = row_error(np.asarray(got)[:live], np.asarray(expected)[:live])
+    return max(output_error, row_error(_contents(got_pages), _contents(expected_pages)))
+
+
+def _filled_pages(
+    rng: np.random.Generator,
+    batch: FlatBatch,
+    runs: Sequence[tuple[int, int]],
+    spec: AttentionSpec,
+    cache_dtype: str,
+    page_size: int,
+) -> KVPages:
+    stale = np.ones((int(batch.page_table.max()) + 1, spec.kv_heads, page_size), bool)
+    for table, (cached, _) in zip(batch.page_table, runs, strict=False):
+        seen = np.arange(max(cached - spec.window + 1, 0) if spec.window else 0, cached)
+        stale[table[seen // page_size], :, seen % page_size] = False
+    quantized = cache_dtype in LARGEST_CACHE_CODE
+    noise = rng.uniform(-1.7, 1.7, (2, *stale.shape, spec.head_size)) * (64 if quantized else 1)
+    codes = np.where(stale[..., None], 99 if cache_dtype == "int8" else np.nan, noise).astype(CACHE_DTYPES[cache_dtype])
+    scales = np.where(stale, np.nan, rng.uniform(0.01, 0.02, (2, *stale.shape))).astype(np.float32)
+    return KVPages(*codes, *(scales if quantized else ()))
+
+
+def _contents(pages: KVPages) -> np.ndarray:
+    """Keys and values as one row each, with NaN as zero."""
+    values = np.array([np.asarray(codes).astype(np.float32) for codes in pages[:2]])
+    if pages.key_scales is not None:
+        values *= np.array(pages[2:])[..., None]
+    return np.nan_to_num(values).reshape(2, -1)

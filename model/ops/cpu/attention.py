@@ -1,0 +1,52 @@
+"""Pages in the native kernels' layout, and attention over them."""
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+
+from pallasite.cpu_kernels.calls import attention as kernels
+from pallasite.cpu_kernels.calls.buffers import allocate
+from pallasite.cpu_kernels.library import Library
+from pallasite.model.attention import LARGEST_CACHE_CODE, AttentionSpec, KVPages, KVShape, Rotation
+from pallasite.model.ops.batch import FlatBatch
+
+PAGE_SIZE = kernels.PAGE_SIZE
+
+
+def new_pages(library: Library, count: int, shape: KVShape, cache_dtype: str) -> KVPages:
+    """Keys are transposed within a page, and values are padded to whole panels."""
+    dtype = kernels.CACHE_TYPES[cache_dtype].held_as
+    value_width = shape.head_size + -shape.head_size % library.panel_width
+    slots = (count, shape.kv_heads, PAGE_SIZE)
+    keys = allocate(library, (count, shape.kv_heads, shape.head_size, PAGE_SIZE), dtype)
+    values = allocate(library, (*slots, value_width), dtype)
+    if cache_dtype not in LARGEST_CACHE_CODE:
+        return KVPages(keys, values)
+    return KVPages(keys, values, allocate(library, slots, np.float32), allocate(library, slots, np.float32))
+
+
+def attention(
+    library: Library,
+    qkv: Float[Array, "tokens fused"],
+    rotation: Rotation | None,
+    pages: KVPages,
+    batch: FlatBatch,
+    spec: AttentionSpec,
+) -> tuple[Float[Array, "tokens heads*head"], KVPages]:
+    attended, pool = kernels.attention(
+        library,
+        qkv,
+        jax.tree.leaves(pages),
+        cos=rotation.cos if rotation else None,
+        sin=rotation.sin if rotation else None,
+        slopes=spec.own_slopes(),
+        positions=batch.positions,
+        token_pages=batch.token_pages,
+        query_starts=batch.query_starts,
+        page_table=batch.page_table,
+        heads=spec.heads,
+        scale=spec.scale,
+        window=spec.window,
+        soft_cap=spec.soft_cap,
+    )
+    return attended, KVPages(*pool)

@@ -1,0 +1,106 @@
+"""The ops on the native CPU kernels."""
+
+from dataclasses import dataclass, field
+
+from jaxtyping import Array, Float, Int
+
+from pallasite.cpu_kernels.calls import rowwise
+from pallasite.cpu_kernels.library import Library
+from pallasite.cpu_kernels.panels import Arena
+from pallasite.model.attention import AttentionSpec, KVPages, KVShape, Rotation
+from pallasite.model.formats.matrix import AnyMatrix, Matrix, PackedMatrix, as_packed
+from pallasite.model.ops.batch import Batch, ExpertBatch, FlatBatch
+from pallasite.model.ops.cpu import attention, products
+from pallasite.model.ops.reference import Activation, Ops
+
+
+@dataclass(frozen=True, kw_only=True)
+class CpuOps(Ops):
+    library: Library
+    arena: Arena = field(default_factory=Arena, compare=False)
+
+    @property
+    def page_size(self) -> int:
+        return attention.PAGE_SIZE
+
+    @property
+    def skips_padding(self) -> bool:
+        return True
+
+    def describe(self) -> str:
+        return f"native CPU kernels ({self.library.instruction_set}, {self.library.threads} threads)"
+
+    # Products
+
+    def pack(self, matrix: Matrix) -> PackedMatrix:
+        return products.pack(self.library, matrix, self.arena)
+
+    def unpack(self, matrix: AnyMatrix) -> Matrix:
+        return products.unpack(self.library, as_packed(matrix))
+
+    def packed_bytes(self, matrix: Matrix) -> int:
+        return products.packed_bytes(self.library, matrix)
+
+    def lookup(self, matrix: AnyMatrix, ids: Int[Array, "tokens"]) -> Float[Array, "tokens inputs"]:
+        return products.lookup(self.library, as_packed(matrix), ids)
+
+    def linear(
+        self,
+        x: Float[Array, "tokens inputs"],
+        matrix: AnyMatrix,
+        batch: Batch,
+        bias: Float[Array, "outputs"] | None = None,
+        activation: Activation | None = None,
+    ) -> Float[Array, "tokens _outputs"]:
+        y = products.linear(self.library, x, as_packed(matrix), batch, bias)
+        return self.activate(y, activation, batch) if activation else y
+
+    def grouped_linear(
+        self, x: Float[Array, "rows inputs"], matrices: AnyMatrix, batch: ExpertBatch
+    ) -> Float[Array, "rows outputs"]:
+        return products.grouped_linear(self.library, x, as_packed(matrices), batch)
+
+    # Row-wise ops
+
+    def norm(
+        self,
+        x: Float[Array, "tokens *heads width"],
+        scale: Float[Array, "*heads width"],
+        bias: Float[Array, "*heads width"] | None,
+        eps: float,
+        centered: bool,
+        batch: Batch,
+    ) -> Float[Array, "tokens *heads width"]:
+        return rowwise.norm(self.library, x, batch.live_rows, scale, bias, eps, centered)
+
+    def add_norm(
+        self,
+        x: Float[Array, "tokens width"],
+        update: Float[Array, "tokens width"],
+        scale: Float[Array, "width"],
+        bias: Float[Array, "width"] | None,
+        eps: float,
+        centered: bool,
+        batch: Batch,
+    ) -> tuple[Float[Array, "tokens width"], Float[Array, "tokens width"]]:
+        return rowwise.add_norm(self.library, x, update, batch.live_rows, scale, bias, eps, centered)
+
+    def activate(
+        self, y: Float[Array, "tokens outputs"], activation: Activation, batch: Batch
+    ) -> Float[Array, "tokens _outputs"]:
+        return rowwise.activate(self.library, y, batch.live_rows, activation.function, activation.gated)
+
+    # Attention
+
+    def new_pages(self, count: int, shape: KVShape, cache_dtype: str) -> KVPages:
+        return attention.new_pages(self.library, count, shape, cache_dtype)
+
+    def attention(
+        self,
+        qkv: Float[Array, "tokens fused"],
+        rotation: Rotation | None,
+        pages: KVPages,
+        batch: FlatBatch,
+        spec: AttentionSpec,
+    ) -> tuple[Float[Array, "tokens heads*head"], KVPages]:
+        return attention.attention(self.library, qkv, rotation, pages, batch, spec)

@@ -1,0 +1,12 @@
+"""The kernels that one kind of op may choose from."""
+
+from typing import NamedTuple
+
+from pallasite.pallas_kernels.tiles import Generation, Target
+
+
+class KernelSet(NamedTuple):
+    backends: tuple[str, ...]  # those that passed the start-up check
+    generation: Generation
+    target: Target
+    dtype: str  # of activations

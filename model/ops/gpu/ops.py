@@ -1,0 +1,135 @@
+"""The ops on the Pallas kernels."""
+
+from dataclasses import dataclass
+
+import jax
+from jaxtyping import Array, Float, Int
+
+from pallasite.model.attention import AttentionSpec, KVPages, Rotation
+from pallasite.model.formats.matrix import AnyMatrix, Matrix
+from pallasite.model.ops.batch import Batch, ExpertBatch, FlatBatch
+from pallasite.model.ops.gpu import attention, products
+from pallasite.model.ops.gpu.kernel_set import KernelSet
+from pallasite.model.ops.reference import Activation, Ops
+from pallasite.pallas_kernels.tiles import GENERATIONS, Generation, Target
+from pallasite.pallas_kernels.triton import norm as triton_norm
+
+
+@dataclass(frozen=True)
+class GpuOps(Ops):
+    """Each op takes the fastest of its allowed back ends that fits the call, and plain XLA if there is none."""
+
+    generation: Generation = GENERATIONS["ampere"]
+    matmul_backends: tuple[str, ...] = ("triton",)  # the norm kernel is checked, and dropped, with Triton's products
+    attention_backends: tuple[str, ...] = ("triton",)  # Mosaic decodes only, so it needs Triton beside it
+    interpret: bool = False
+
+    @property
+    def page_size(self) -> int:
+        return attention.PAGE_SIZE
+
+    def describe(self) -> str:
+        def names(backends: tuple[str, ...]) -> str:
+            return " and ".join(backend.capitalize() for backend in backends) or "plain XLA"
+
+        mode = ", interpreted" if self.interpret else ""
+        kernels = f"matmul: {names(self.matmul_backends)}; attention: {names(self.attention_backends)}"
+        return f"Pallas for {self.generation.name.capitalize()}{mode} ({kernels})"
+
+    @property
+    def _target(self) -> Target:
+        target = self.generation.target
+        return target._replace(interpret=True, overlap=False) if self.interpret else target
+
+    def _kernels(self, backends: tuple[str, ...]) -> KernelSet:
+        return KernelSet(backends, self.generation, self._target, self.dtype)
+
+    # Products
+
+    def pack(self, matrix: Matrix) -> AnyMatrix:
+        return products.pack(self._kernels(self.matmul_backends), matrix)
+
+    def unpack(self, matrix: AnyMatrix) -> Matrix:
+        return products.unpack(matrix)
+
+    def packed_bytes(self, matrix: Matrix) -> int:
+        return jax.eval_shape(self.pack, matrix).nbytes
+
+    def lookup(self, matrix: AnyMatrix, ids: Int[Array, "tokens"]) -> Float[Array, "tokens inputs"]:
+        return products.lookup(matrix, ids)
+
+    def linear(
+        self,
+        x: Float[Array, "tokens inputs"],
+        matrix: AnyMatrix,
+        batch: Batch,
+        bias: Float[Array, "outputs"] | None = None,
+        activation: Activation | None = None,
+    ) -> Float[Array, "tokens _outputs"]:
+        return products.linear(self._kernels(self.matmul_backends), x, matrix, batch, bias, activation)
+
+    def linear_parts(
+        self,
+        x: Float[Array, "tokens inputs"],
+        matrix: AnyMatrix,
+        batch: Batch,
+        bias: Float[Array, "outputs"] | None = None,
+    ) -> Float[Array, "*parts tokens outputs"]:
+        parts = products.partial_sums(self._kernels(self.matmul_backends), x, matrix, batch, bias)
+        return parts[0] if len(parts) == 1 else parts
+
+    def grouped_linear(
+        self, x: Float[Array, "rows inputs"], matrices: AnyMatrix, batch: ExpertBatch
+    ) -> Float[Array, "rows outputs"]:
+        if not self.matmul_backends:
+            return super().grouped_linear(x, matrices, batch)
+        return products.grouped_linear(self._kernels(self.matmul_backends), x, matrices, batch)
+
+    # Row-wise ops
+
+    def norm(
+        self,
+        x: Float[Array, "tokens *heads width"],
+        scale: Float[Array, "*heads width"],
+        bias: Float[Array, "*heads width"] | None,
+        eps: float,
+        centered: bool,
+        batch: Batch,
+    ) -> Float[Array, "tokens *heads width"]:
+        if x.ndim > 2 or "triton" not in self.matmul_backends:
+            return super().norm(x, scale, bias, eps, centered, batch)
+        _, normed = triton_norm.norm(
+            x, None, scale, bias, eps=eps, centered=centered, dtype=self.dtype, target=self._target
+        )
+        return normed
+
+    def add_norm(
+        self,
+        x: Float[Array, "tokens width"],
+        update: Float[Array, "*parts tokens width"],
+        scale: Float[Array, "width"],
+        bias: Float[Array, "width"] | None,
+        eps: float,
+        centered: bool,
+        batch: Batch,
+    ) -> tuple[Float[Array, "tokens width"], Float[Array, "tokens width"]]:
+        if "triton" not in self.matmul_backends:
+            return super().add_norm(x, update, scale, bias, eps, centered, batch)
+        parts = update.reshape(-1, *x.shape)
+        return triton_norm.norm(
+            x, parts, scale, bias, eps=eps, centered=centered, dtype=self.dtype, target=self._target
+        )
+
+    # Attention
+
+    def attention(
+        self,
+        qkv: Float[Array, "*parts tokens fused"],
+        rotation: Rotation | None,
+        pages: KVPages,
+        batch: FlatBatch,
+        spec: AttentionSpec,
+    ) -> tuple[Float[Array, "tokens heads*head"], KVPages]:
+        if not self.attention_backends:
+            return super().attention(qkv, rotation, pages, batch, spec)
+        return attention.attention(self._kernels(self.attention_backends), qkv, rotation, pages, batch, spec)

@@ -1,0 +1,145 @@
+"""The interface that blocks call, and the base class whose methods kernels override."""
+
+from dataclasses import dataclass, field
+
+import jax
+from jaxtyping import Array, Float, Int
+
+from pallasite.model.attention import AttentionSpec, KVPages, KVShape, Rotation
+from pallasite.model.formats.matrix import AnyMatrix, Matrix, as_plain
+from pallasite.model.ops.batch import Batch, ExpertBatch, FlatBatch
+from pallasite.model.ops.reference import attention, products, rowwise
+from pallasite.model.ops.reference.pages import new_pages
+from pallasite.model.ops.reference.products import total
+from pallasite.model.ops.reference.rowwise import Activation
+from pallasite.sharding.collectives import TensorAxis
+
+
+@dataclass(frozen=True)
+class Ops:
+    """The one door to the kernels. Each op is handed the `Batch` that its rows belong to."""
+
+    dtype: str = "float32"  # of activations; the residual stream and all sums are float32
+    axis: TensorAxis = field(default=TensorAxis(), kw_only=True)
+
+    @property
+    def page_size(self) -> int:
+        return 32
+
+    @property
+    def skips_padding(self) -> bool:
+        """Whether padding rows cost next to nothing, so that a few buckets are enough."""
+        return False
+
+    @property
+    def compiler_options(self) -> dict[str, str | int | bool]:
+        """For XLA, when it compiles a step made of these ops."""
+        return {}
+
+    def describe(self) -> str:
+        return "plain XLA"
+
+    # Products
+
+    def pack(self, matrix: Matrix) -> AnyMatrix:
+        """Put a matrix on the device, in the layout that `linear`, `grouped_linear` and `lookup` read."""
+        return jax.device_put(matrix)
+
+    def unpack(self, matrix: AnyMatrix) -> Matrix:
+        """Undo `pack`, exactly."""
+        return as_plain(matrix)
+
+    def packed_bytes(self, matrix: Matrix) -> int:
+        """The size of what `pack` would make. The matrix's arrays may be mere shapes."""
+        return matrix.nbytes
+
+    def lookup(self, matrix: AnyMatrix, ids: Int[Array, "tokens"]) -> Float[Array, "tokens inputs"]:
+        """Rows of a matrix, in float32."""
+        return products.lookup(as_plain(matrix), ids)
+
+    def linear(
+        self,
+        x: Float[Array, "tokens inputs"],
+        matrix: AnyMatrix,
+        batch: Batch,
+        bias: Float[Array, "outputs"] | None = None,
+        activation: Activation | None = None,
+    ) -> Float[Array, "tokens _outputs"]:
+        """`activation(x @ matrix.T + bias)`: in the activations' dtype if activated, else in float32."""
+        y = self._product(x, matrix)
+        y = y if bias is None else y + bias
+        return self.activate(y, activation, batch) if activation else y
+
+    def linear_parts(
+        self,
+        x: Float[Array, "tokens inputs"],
+        matrix: AnyMatrix,
+        batch: Batch,
+        bias: Float[Array, "outputs"] | None = None,
+    ) -> Float[Array, "*parts tokens outputs"]:
+        """`linear`, for `add_norm` or `attention` to read: a kernel may leave them its partial sums to add up."""
+        return self.linear(x, matrix, batch, bias)
+
+    def all_reduce(self, parts: Float[Array, "*parts tokens width"]) -> Float[Array, "*_parts tokens width"]:
+        """Add up what the tensor-parallel devices made of their shares of a matrix's inputs."""
+        return self.axis.sum(total(parts)) if self.axis.size > 1 else parts
+
+    def grouped_linear(
+        self, x: Float[Array, "rows inputs"], matrices: AnyMatrix, batch: ExpertBatch
+    ) -> Float[Array, "rows outputs"]:
+        """Multiply each run of rows by its own expert's matrix, in float32. Experts with no rows are not read."""
+        return products.grouped_product(x, matrices, batch.group_sizes, self._product)
+
+    def _product(self, x: Float[Array, "tokens inputs"], matrix: AnyMatrix) -> Float[Array, "tokens outputs"]:
+        """What `linear` and `grouped_linear` are made of. Ops that stay in XLA need override only this."""
+        return products.product(x, as_plain(matrix), self.dtype)
+
+    # Row-wise ops
+
+    def norm(
+        self,
+        x: Float[Array, "tokens *heads width"],
+        scale: Float[Array, "*heads width"],
+        bias: Float[Array, "*heads width"] | None,
+        eps: float,
+        centered: bool,
+        batch: Batch,
+    ) -> Float[Array, "tokens *heads width"]:
+        """RMS norm, or layer norm if `centered`."""
+        return rowwise.norm(x, scale, bias, eps, centered).astype(self.dtype)
+
+    def add_norm(
+        self,
+        x: Float[Array, "tokens width"],
+        update: Float[Array, "*parts tokens width"],
+        scale: Float[Array, "width"],
+        bias: Float[Array, "width"] | None,
+        eps: float,
+        centered: bool,
+        batch: Batch,
+    ) -> tuple[Float[Array, "tokens width"], Float[Array, "tokens width"]]:
+        """The residual stream with `update` added, and its norm."""
+        x += total(update)
+        return x, self.norm(x, scale, bias, eps, centered, batch)
+
+    def activate(
+        self, y: Float[Array, "tokens outputs"], activation: Activation, batch: Batch
+    ) -> Float[Array, "tokens _outputs"]:
+        return rowwise.activate(y, activation).astype(self.dtype)
+
+    # Attention
+
+    def new_pages(self, count: int, shape: KVShape, cache_dtype: str) -> KVPages:
+        """One layer's pages, in the layout that `attention` reads."""
+        return new_pages(count, self.page_size, shape, cache_dtype)
+
+    def attention(
+        self,
+        qkv: Float[Array, "*parts tokens fused"],
+        rotation: Rotation | None,
+        pages: KVPages,
+        batch: FlatBatch,
+        spec: AttentionSpec,
+    ) -> tuple[Float[Array, "tokens heads*head"], KVPages]:
+        """Rotate, write keys and values to their pages in place, then attend. `qkv` is all q, all k, all v."""
+        return attention.attention(total(qkv), rotation, pages, batch, spec, self.dtype)

@@ -1,0 +1,60 @@
+"""The pool of keys and values in the reference's layout: making it, and writing a step's tokens to it in place."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Shaped
+
+from pallasite.model.attention import CACHE_DTYPES, LARGEST_CACHE_CODE, KVPages, KVShape
+from pallasite.model.ops.batch import FlatBatch
+
+
+def new_pages(count: int, page_size: int, shape: KVShape, cache_dtype: str) -> KVPages:
+    slots = (count, shape.kv_heads, page_size)
+    keys = jnp.zeros((*slots, shape.head_size), CACHE_DTYPES[cache_dtype])
+    values = jnp.zeros((*slots, shape.head_size), CACHE_DTYPES[cache_dtype])
+    if cache_dtype not in LARGEST_CACHE_CODE:
+        return KVPages(keys, values)
+    return KVPages(keys, values, jnp.zeros(slots, jnp.float32), jnp.zeros(slots, jnp.float32))
+
+
+def write_pages(
+    pages: KVPages,
+    keys: Float[Array, "tokens kv_heads head"],
+    values: Float[Array, "tokens kv_heads head"],
+    batch: FlatBatch,
+) -> KVPages:
+    if pages.key_scales is None or pages.value_scales is None:
+        return KVPages(_scatter(pages.keys, batch, keys), _scatter(pages.values, batch, values))
+    key_codes, key_scales = _encode(keys, pages.keys.dtype)
+    value_codes, value_scales = _encode(values, pages.values.dtype)
+    new = KVPages(key_codes, value_codes, key_scales, value_scales)
+    return jax.tree.map(lambda pool, update: _scatter(pool, batch, update), pages, new)
+
+
+def _encode(
+    x: Float[Array, "tokens kv_heads head"], dtype: jnp.dtype
+) -> tuple[Float[Array, "tokens kv_heads head"], Float[Array, "tokens kv_heads"]]:
+    largest = LARGEST_CACHE_CODE["int8" if dtype == jnp.int8 else "fp8"]
+    wide = x.astype(jnp.float32)
+    scales = jnp.abs(wide).max(-1) / largest
+    codes = jnp.clip(wide / jnp.where(scales == 0, 1, scales)[..., None], -largest, largest)
+    return (jnp.round(codes) if dtype == jnp.int8 else codes), scales
+
+
+def _scatter(
+    pool: Shaped[Array, "pages kv_heads page *head"],
+    batch: FlatBatch,
+    update: Float[Array, "tokens kv_heads *head"],
+) -> Shaped[Array, "pages kv_heads page *head"]:
+    page_count, kv_heads, page_size = pool.shape[:3]
+    pages, offsets = jnp.where(batch.token_pages < 0, page_count, batch.token_pages), batch.positions % page_size
+    update = update.astype(code_type(pool)).view(pool.dtype)
+    if len(update) * kv_heads == 1:  # XLA's CPU back end turns a one-row scatter into a copy of the pool
+        pages, offsets, update = jnp.append(pages, page_count), offsets.repeat(2), update.repeat(2, axis=0)
+    # An index for each leading axis, and no reshape: otherwise XLA transposes or copies the pool.
+    return pool.at[pages[:, None], jnp.arange(kv_heads), offsets[:, None]].set(update, mode="drop")
+
+
+def code_type(pool: Shaped[Array, "*shape"]) -> jnp.dtype:
+    """Unsigned bytes are the bits of fp8 codes."""
+    return jnp.dtype(jnp.float8_e4m3fn) if pool.dtype == jnp.uint8 else pool.dtype
