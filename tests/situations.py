@@ -1,4 +1,13 @@
-"""Checks that the situation which a test names really arose, read from the results' metrics."""
+"""Bringing about the situation that a test names, and checking from the results' metrics that it arose."""
+
+import tiny
+
+
+def write_draft_model(folder):
+    """The engine drafts only with a model that is much smaller. This one is right when sampling noise decides."""
+    return tiny.write_llama(
+        folder, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2, head_dim=8
+    )
 
 
 def assert_drafts_were_accepted_and_rejected(results):

@@ -10,6 +10,7 @@ import pytest
 import tiny
 from families import cases
 from interpreted import interpreted_llm
+from situations import assert_drafts_were_accepted_and_rejected, preempted, write_draft_model
 
 from pallasite import LLM, BeamSearchParams, OptionError, SamplingParams, StructuredOutputsParams
 from pallasite.runtime import memory
@@ -82,21 +83,25 @@ def test_stages_of_shards_match_one_device_in_every_kind_of_decoding(combined, a
 
 
 @pytest.mark.slow
-def test_speculation_and_preemption_match_one_device(folder, alone):
-    options = {"speculative_config": {"model": str(folder)}, **SMALL, **sizes(2, 2)}
-    page = memory.page_bytes(alone._engine.model) // 2  # a quarter for the model, and one for its 16-bit draft
+def test_speculation_and_preemption_match_one_device(folder, alone, tmp_path):
+    draft = {"model": str(write_draft_model(tmp_path))}
+    options = {"speculative_config": draft, **SMALL, **sizes(2, 2)}
+    page = memory.page_bytes(alone._engine.model) * 5 // 16  # a quarter for the model, and a little for its draft
     llm = LLM(folder, dtype="float32", kv_cache_memory_bytes=5 * page, **options)
-    growing = [tiny.random_prompt(30, seed) for seed in range(4)]  # each needs a second page, and there are five
-    ours, theirs = (each.generate(growing, GREEDY) for each in (llm, alone))
+    growing = [tiny.random_prompt(30, seed) for seed in range(4)]  # each needs a second page, and there are too few
+    noisy = SamplingParams(max_tokens=24, temperature=3, seed=1, ignore_eos=True)
+    ours, theirs = (each.generate(growing, noisy) for each in (llm, alone))
     assert [result.outputs[0].token_ids for result in ours] == [result.outputs[0].token_ids for result in theirs]
-    assert sum(result.metrics.num_preemptions for result in ours)
+    assert preempted(ours)
+    assert_drafts_were_accepted_and_rejected(ours)
 
 
 def test_lookup_drafts_are_accepted_on_several_devices(folder, alone):
     llm = LLM(folder, dtype="float32", speculative_config={"method": "ngram"}, **SMALL, **sizes(2, 2))
     looping = SamplingParams(max_tokens=60, temperature=0, ignore_eos=True, logit_bias={5: 3.0, 9: 3.0})
     ours, theirs = (each.generate(PROMPTS[0], looping)[0] for each in (llm, alone))
-    assert ours.outputs[0].token_ids == theirs.outputs[0].token_ids and ours.metrics.num_accepted_tokens
+    assert ours.outputs[0].token_ids == theirs.outputs[0].token_ids
+    assert_drafts_were_accepted_and_rejected([ours])
 
 
 def test_a_pipeline_has_a_batch_in_flight_for_each_stage(combined):
