@@ -2,38 +2,34 @@
 
 import functools
 import json
-import threading
 import time
+import warnings
 from collections.abc import Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 from jaxtyping import UInt32
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, gbnf_to_lark
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from pallasite.model.errors import RequestError
+from pallasite.runtime.features.grammars import gbnf, lark
+from pallasite.runtime.features.grammars.caller import Caller
+from pallasite.runtime.features.grammars.matcher import new_matcher, on_deep_stack
+from pallasite.runtime.features.grammars.trials import Trials
 from pallasite.runtime.structured_params import StructuredOutputsParams
 from pallasite.runtime.tokenizer import Tokenizer
 
-# With free whitespace a model can fill its whole budget with it.
-JSON_LAYOUT = {"whitespace_flexible": False, "whitespace_pattern": None, "item_separator": ", ", "key_separator": ": "}
-LIMITS = LLParserLimits(verbose_errors=False)
-# Forced text would be tokenized whole, and text that spells a special token, such as <s>, would become that token.
-NO_FORCING = '%llguidance {"no_forcing": true}\n'
-COMPILER_STACK_BYTES = 256 << 20  # llguidance recurses along a chain of references, and would overflow a usual stack
 # The whole batch waits for a mask. Processor time past the first figure is owed, and a debt past the second is fatal.
 SECONDS_A_MASK, MOST_SECONDS_OWED = 0.005, 0.5
 REMEMBERED_GRAMMARS = 8  # the prompts of a call or a job mostly share one
-
-_stack_size_lock = threading.Lock()
 
 
 class Grammar:
     """One sample's place in a grammar."""
 
-    def __init__(self, matcher: LLMatcher) -> None:
+    def __init__(self, matcher: LLMatcher, unenforced_keywords: Sequence[str] = ()) -> None:
         self._matcher, self._seconds_owed = matcher, 0.0
+        self.unenforced_keywords = unenforced_keywords
 
     @property
     def error(self) -> RequestError | None:
@@ -46,7 +42,7 @@ class Grammar:
         )
 
     def copy(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy())
+        return Grammar(self._matcher.deep_copy(), self.unenforced_keywords)
 
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)
@@ -69,50 +65,64 @@ class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Collection[int]) -> None:
         if not end_tokens:
             raise RequestError("structured_outputs needs an end token, and this model has none; leave it out")
-        ends, source = sorted(end_tokens), tokenizer.for_grammars()
-        described = source if isinstance(source, str) else TokenizerWrapper(_Pieces(*source, ends[0]))
-        self._tokenizer = LLTokenizer(described, n_vocab=max(vocab_size, len(tokenizer)), eos_token=ends)
-        self._remembered = functools.lru_cache(REMEMBERED_GRAMMARS)(functools.partial(_compile_aside, self._tokenizer))
+        builder = _Builder(tokenizer, vocab_size, sorted(end_tokens))
+        self._remembered = functools.lru_cache(REMEMBERED_GRAMMARS)(builder.build)
 
     def compile(self, params: StructuredOutputsParams) -> Grammar:
         """The grammar at its start. Others may share it, so copy it before use."""
         schema = None if params.json is None else params.schema_text()
-        return self._remembered(replace(params, json=schema, choice=params.choice and tuple(params.choice)))
+        grammar = self._remembered(replace(params, json=schema, choice=params.choice and tuple(params.choice)))
+        if params.strict and grammar.unenforced_keywords:
+            keywords = ", ".join(grammar.unenforced_keywords)
+            raise RequestError(f"structured_outputs cannot enforce {keywords}; change the schema, or turn strict off")
+        Caller.current().unenforced_keywords.update(grammar.unenforced_keywords)
+        for keyword in grammar.unenforced_keywords:
+            warnings.warn(f"the schema's {keyword} cannot be enforced, so check the output for it", stacklevel=1)
+        return grammar
 
 
-def _compile_aside(tokenizer: LLTokenizer, params: StructuredOutputsParams) -> Grammar:
+class _Builder:
     """Only the caller waits, and the GIL is released, so a slow grammar stalls no other request."""
-    with ThreadPoolExecutor(1) as thread:
-        with _stack_size_lock:
-            usual = threading.stack_size(COMPILER_STACK_BYTES)
-            try:
-                job = thread.submit(_compile, tokenizer, params)
-            finally:
-                threading.stack_size(usual)
-        return job.result()
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: list[int]) -> None:
+        source = tokenizer.for_grammars()
+        described = source if isinstance(source, str) else TokenizerWrapper(_Pieces(*source, end_tokens[0]))
+        self._tokenizer = LLTokenizer(described, n_vocab=max(vocab_size, len(tokenizer)), eos_token=end_tokens)
+        self._encode = functools.partial(tokenizer.encode, add_special_tokens=False)
+        self._end_tokens, self._trials = end_tokens, Trials()
+
+    def build(self, params: StructuredOutputsParams) -> Grammar:
+        try:
+            source = self._source(params)
+        except (ValueError, OverflowError, RecursionError) as error:
+            raise _unreadable(str(error)) from None
+        trial = self._trials.run(source, is_schema=params.json is not None, abandoned=Caller.current().gone)
+        if trial.error:
+            raise _unreadable(trial.error)
+
+        def start() -> Grammar:
+            grammar = Grammar(new_matcher(self._tokenizer, trial.lark), trial.unenforced_keywords)
+            grammar.masks(())  # a grammar that allows nothing shows only now
+            if grammar.error:
+                raise grammar.error
+            return grammar
+
+        return on_deep_stack(start)
+
+    def _source(self, params: StructuredOutputsParams) -> str:
+        """A schema's text, or llguidance's Lark for the other kinds."""
+        if params.json is not None:
+            return params.schema_text()
+        if params.regex is not None:
+            return json.loads(LLMatcher.grammar_from_regex(params.regex))["grammars"][0]["lark_grammar"]
+        if params.choice is not None:
+            return "start: " + " | ".join(map(lark.quoted, params.choice))
+        text = (params.grammar or "").removeprefix("\ufeff")
+        return gbnf.to_lark(text, self._encode, self._end_tokens) if gbnf.is_gbnf(text) else lark.to_llguidance(text)
 
 
-def _compile(tokenizer: LLTokenizer, params: StructuredOutputsParams) -> Grammar:
-    try:
-        grammar = Grammar(LLMatcher(tokenizer, NO_FORCING + _as_lark(params), log_level=0, limits=LIMITS))
-    except Exception as error:  # the GBNF reader raises plain Exceptions
-        raise RequestError(f"structured_outputs cannot be read: {str(error)[:500]}") from None
-    grammar.masks(())  # a grammar that allows nothing shows only now
-    if grammar.error:
-        raise grammar.error
-    return grammar
-
-
-def _as_lark(params: StructuredOutputsParams) -> str:
-    if params.json is not None:
-        described = LLMatcher.grammar_from_json_schema(params.schema_text(), overrides=JSON_LAYOUT)  # type: ignore[arg-type]
-        return "start: %json " + json.dumps(json.loads(described)["grammars"][0]["json_schema"])
-    if params.regex is not None:
-        return json.loads(LLMatcher.grammar_from_regex(params.regex))["grammars"][0]["lark_grammar"]
-    if params.choice is not None:
-        literals = (json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f") for text in params.choice)
-        return "start: " + " | ".join(literals)
-    return gbnf_to_lark.any_to_lark(params.grammar or "")
+def _unreadable(cause: str) -> RequestError:
+    return RequestError(f"structured_outputs cannot be read; mend or simplify it: {cause[:500]}")
 
 
 class _Pieces:

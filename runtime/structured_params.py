@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pallasite.model.errors import RequestError
-from pallasite.runtime.declared import TEXT, Rule, check_settings, setting
+from pallasite.runtime.declared import SWITCH, TEXT, Rule, check_settings, setting
 
 MAX_GRAMMAR_LENGTH = 200_000
 SCHEMA = Rule(
@@ -23,12 +23,13 @@ CHOICES = Rule(
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
-    """Give exactly one of the four."""
+    """Give exactly one of `json`, `regex`, `choice` and `grammar`."""
 
     json: Any = setting(None, SCHEMA, "JSON that follows this schema.")
     regex: str | None = setting(None, TEXT, "Text that matches this regular expression.")
     choice: Sequence[str] | None = setting(None, CHOICES, "One of these texts.")
     grammar: str | None = setting(None, TEXT, "Text in this Lark or GBNF grammar.")
+    strict: bool = setting(False, SWITCH, "Refuse a schema with a keyword that cannot be enforced, instead of warning.")
 
     def __post_init__(self) -> None:
         check_settings(self, RequestError)

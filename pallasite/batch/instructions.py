@@ -148,7 +148,7 @@ def changed(settings: Any) -> dict[str, Any]:
 def _plain(value: Any) -> Any:
     match value:
         case StructuredOutputsParams() if value.json is not None:
-            return {"json": value.schema_text()}
+            return {"json": value.schema_text()} | ({"strict": True} if value.strict else {})
         case StructuredOutputsParams():
             return changed(value)
         case Mapping():

@@ -23,12 +23,17 @@ def serve(
     max_queue: Annotated[int, typer.Option(help="With this many sequences waiting, calls get 429.")] = (
         ServerOptions.max_queue
     ),
+    upload_timeout: Annotated[float, typer.Option(help="A body that stalls for this many seconds gets 408.")] = (
+        ServerOptions.upload_timeout
+    ),
     drain_seconds: Annotated[int, typer.Option(min=0, help="How long calls may go on after SIGTERM.")] = 25,
     *,
     options: EngineOptions,
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
-    checked = ServerOptions(api_key=api_key, served_model_name=served_model_name, max_queue=max_queue)
+    checked = ServerOptions(
+        api_key=api_key, served_model_name=served_model_name, max_queue=max_queue, upload_timeout=upload_timeout
+    )
     from pallasite.server import create_app, process
 
     if options.process_id == 0:  # on the other hosts, loading the model never returns

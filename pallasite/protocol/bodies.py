@@ -14,6 +14,7 @@ from pallasite.runtime.sampling_params import MAX_BIASES, MAX_LOGPROBS
 MAX_N = 128
 DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's
 
+Strict = Annotated[bool, Field(description="Refuse a schema with a keyword that cannot be enforced.")]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
 
@@ -57,7 +58,7 @@ class JsonSchema(Fields):
     schema_: dict[str, Any] = Field(alias="schema")
     name: str | None = None
     description: str | None = None
-    strict: bool | None = Field(None, description="The schema is always followed strictly.")
+    strict: Strict = False
 
 
 class ResponseFormat(Fields):
@@ -70,6 +71,7 @@ class StructuredOutputs(Fields):
     regex: str | None = None
     choice: SkipValidation[list[str] | None] = None
     grammar: str | None = None
+    strict: Strict = False
 
 
 class StreamOptions(Fields):

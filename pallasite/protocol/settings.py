@@ -83,4 +83,4 @@ def _structure(body: GenerationBody) -> StructuredOutputsParams | None:
         return StructuredOutputsParams(json={"type": "object"})
     if form.json_schema is None:
         raise ApiError("response_format.json_schema is missing; add it", param="response_format.json_schema")
-    return StructuredOutputsParams(json=form.json_schema.schema_)
+    return StructuredOutputsParams(json=form.json_schema.schema_, strict=form.json_schema.strict)

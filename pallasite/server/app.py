@@ -22,7 +22,7 @@ from pallasite.server.options import ServerOptions
 from pallasite.server.service import Service, as_api_error, json_response
 from pallasite.server.transport import read_body, while_connected
 
-ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 408: {"connection": "close"}, 429: {"retry-after": "1"}}
 CLIENT_GONE = 499  # nobody reads it
 SCHEMA_REFERENCE = "#/components/schemas/{model}"
 BODIES: dict[str, type[bodies.Fields]] = {
@@ -39,27 +39,30 @@ def create_app(
     api_key: str | None = None,
     served_model_name: str | Sequence[str] | None = None,
     max_queue: int = ServerOptions.max_queue,
+    upload_timeout: float = ServerOptions.upload_timeout,
 ) -> FastAPI:
     """An ASGI app, to run or to mount. It starts to warm `llm` up at once, and leaves closing it to the caller."""
-    options = ServerOptions(api_key=api_key, served_model_name=served_model_name, max_queue=max_queue)
+    options = ServerOptions(
+        api_key=api_key, served_model_name=served_model_name, max_queue=max_queue, upload_timeout=upload_timeout
+    )
     service = Service(llm, options.model_names or [llm.model], max_queue)
     app = FastAPI(title="Pallasite", version=importlib.metadata.version("pallasite"), openapi_url=None)
     app.state.service = service
     guarded = APIRouter(dependencies=[Depends(_key_check(api_key))] if api_key else [])
-    _add_posts(guarded, service)
+    _add_posts(guarded, service, upload_timeout)
     _add_models(guarded, service)
 
-    @guarded.get("/metrics")
+    @_get(guarded, "/metrics")
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    @guarded.get("/openapi.json", include_in_schema=False)
+    @_get(guarded, "/openapi.json", include_in_schema=False)
     def description() -> Response:
         models: Any = [(body, "validation") for body in BODIES.values()]
         schemas = models_json_schema(models, ref_template=SCHEMA_REFERENCE)[1]["$defs"]
         return json_response(to_json(app.openapi() | {"components": {"schemas": schemas}}))
 
-    @app.get("/health")
+    @_get(app, "/health")
     async def health() -> Response:
         status = service.health()
         return json_response(to_json({"status": status}), 200 if status == "ready" else 503)
@@ -70,12 +73,24 @@ def create_app(
     return app
 
 
-def _add_posts(router: APIRouter, service: Service) -> None:
+def _get(router: APIRouter | FastAPI, path: str, include_in_schema: bool = True) -> Callable[[Callable[..., Any]], Any]:
+    """A GET route that also answers HEAD, which load balancers probe with."""
+
+    def add(answer: Callable[..., Any]) -> Any:
+        router.head(path, include_in_schema=False)(answer)
+        return router.get(path, include_in_schema=include_in_schema)(answer)
+
+    return add
+
+
+def _add_posts(router: APIRouter, service: Service, upload_timeout: float) -> None:
     """Bodies are read by hand, within limits and off the event loop, so their schemas are attached by hand too."""
 
     def add(url: str, answer: Callable[[bytes], Coroutine[Any, Any, Response]]) -> None:
         async def post(request: Request) -> Response:
-            return await while_connected(request.receive, answer(await read_body(request)))
+            async with service.until_stopped():
+                data = await read_body(request, upload_timeout)
+            return await while_connected(request.receive, answer(data))
 
         schema = {"$ref": SCHEMA_REFERENCE.format(model=BODIES[url].__name__)}
         body = {"required": True, "content": {"application/json": {"schema": schema}}}
@@ -91,11 +106,11 @@ def _add_models(router: APIRouter, service: Service) -> None:
     length = service.steps.engine.context_length
     card = {"object": "model", "created": int(time.time()), "owned_by": "pallasite", "max_model_len": length}
 
-    @router.get("/v1/models")
+    @_get(router, "/v1/models")
     async def models() -> Response:
         return json_response(to_json({"object": "list", "data": [{"id": name} | card for name in service.model_names]}))
 
-    @router.get("/v1/models/{name:path}", include_in_schema=False)
+    @_get(router, "/v1/models/{name:path}", include_in_schema=False)
     async def model(name: str) -> Response:
         found = {"id": settings.model_name(name, service.model_names)} | card
         return json_response(to_json(found)) if name else await models()

@@ -1,11 +1,12 @@
 """The options of the app, apart from the engine's."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pallasite.model.errors import OptionError
-from pallasite.runtime.declared import is_whole
+from pallasite.runtime.declared import is_real, is_whole
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,6 +14,7 @@ class ServerOptions:
     api_key: str | None = None
     served_model_name: str | Sequence[str] | None = None
     max_queue: int = 2048
+    upload_timeout: float = 30
 
     def __post_init__(self) -> None:
         if self.api_key is not None and not (isinstance(self.api_key, str) and re.fullmatch("[!-~]+", self.api_key)):
@@ -21,6 +23,8 @@ class ServerOptions:
             raise OptionError(f"served_model_name is {self.served_model_name!r}, but must be a name or a list of names")
         if not is_whole(self.max_queue) or self.max_queue < 1:
             raise OptionError(f"max_queue is {self.max_queue!r}, but must be a whole number of at least 1")
+        if not (is_real(self.upload_timeout) and 0 < self.upload_timeout < math.inf):
+            raise OptionError(f"upload_timeout is {self.upload_timeout!r}, but must be a number of seconds above 0")
 
     @property
     def model_names(self) -> Sequence[str]:

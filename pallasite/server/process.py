@@ -67,7 +67,7 @@ class _Server(uvicorn.Server):
         self._announcing.cancel()
         _say(f"Stopping. Calls in progress have {self._drain_seconds} s to finish.")
         reason = "the server stopped before the request finished; send it again"
-        asyncio.get_running_loop().call_later(self._drain_seconds, self._service.steps.stop, reason, False)
+        asyncio.get_running_loop().call_later(self._drain_seconds, self._service.stop, reason)
         await super().shutdown(sockets)
 
     async def _announce(self) -> None:

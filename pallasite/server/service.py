@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -12,6 +12,7 @@ from fastapi import Response
 from pallasite.async_llm import AsyncLLM
 from pallasite.protocol import CHAT_URL, COMPLETIONS_URL, ApiError, Call, prepare, read_json
 from pallasite.protocol.events import Events, to_json, whole_json
+from pallasite.runtime.features.grammars.caller import Caller
 from pallasite.server.metrics import Metrics
 from pallasite.server.transport import EventStream
 from pallasite.step_thread import Unavailable
@@ -20,6 +21,7 @@ T = TypeVar("T")
 
 LONG_BODY_BYTES = 32 << 10
 MOST_PIECES_ON_THE_LOOP = 256
+UNENFORCED_HEADER = "pallasite-unenforced-keywords"
 
 
 def as_api_error(error: Exception) -> ApiError:
@@ -38,7 +40,10 @@ class Service:
         self.steps.observers.append(self.metrics)
         # Each kind of slow work waits only behind its own kind.
         self._short, self._long, self._grammars, self._logprobs = map(ThreadPoolExecutor, (2, 2, 4, 2))
+        self._long_grammars = ThreadPoolExecutor(2)
         self._being_read = 0
+        self._stop_reason: str | None = None
+        self._stoppable: set[asyncio.Timeout] = set()
         self._warming = [self.steps.warm_up(), self._grammars.submit(self._rehearse)]
 
     @property
@@ -55,18 +60,49 @@ class Service:
     async def until_warm(self) -> None:
         await asyncio.wait([asyncio.wrap_future(job) for job in self._warming])
 
+    def stop(self, reason: str) -> None:
+        """Fail every call in progress with a 503, whether it is still being read or has reached the engine."""
+        self._stop_reason = reason
+        self.steps.stop(reason, False)
+        for timeout in self._stoppable:
+            timeout.reschedule(0)
+
+    @contextlib.asynccontextmanager
+    async def until_stopped(self) -> AsyncIterator[None]:
+        """For what a call waits for before it reaches the engine."""
+        if self._stop_reason:
+            raise ApiError(self._stop_reason, 503)
+        try:
+            async with asyncio.timeout(None) as timeout:
+                self._stoppable.add(timeout)
+                yield
+        except TimeoutError:
+            if not self._stop_reason:
+                raise
+            raise ApiError(self._stop_reason, 503) from None
+        finally:
+            self._stoppable.discard(timeout)
+
     async def generate(self, url: str, data: bytes) -> Response:
         arrival = time.perf_counter()
         self.steps.raise_if_unavailable()
         if self.steps.waiting + self._being_read >= self._max_queue:
             raise ApiError(f"the queue is full, at {self._max_queue:,} sequences; try again shortly", 429)
+        caller = Caller()
         self._being_read += 1
         try:
-            call = await self._read(data, lambda body: prepare(self.steps.engine, url, body, self.model_names))
+            call = await self._read(data, lambda body: prepare(self.steps.engine, url, body, self.model_names), caller)
         finally:
+            caller.gone.set()  # ends a compilation that is still running
             self._being_read -= 1
         for request in call.requests:
             request.arrival_time = arrival
+        response = await self._answer(call)
+        if caller.unenforced_keywords:
+            response.headers[UNENFORCED_HEADER] = ", ".join(sorted(caller.unenforced_keywords))
+        return response
+
+    async def _answer(self, call: Call) -> Response:
         if call.body.stream:
             return EventStream(self._events(call))
         try:
@@ -78,15 +114,18 @@ class Service:
 
     async def look_up(self, answer: Callable[..., dict[str, Any]], data: bytes) -> Response:
         """For the endpoints that need no step."""
-        text = await self._read(data, lambda body: to_json(answer(self.steps.engine, body, self.model_names)))
+        text = await self._read(data, lambda body: to_json(answer(self.steps.engine, body, self.model_names)), Caller())
         return json_response(text)
 
-    async def _read(self, data: bytes, use: Callable[[Any], T]) -> T:
-        if len(data) > LONG_BODY_BYTES:
-            return await _on(self._long, lambda: use(read_json(data)))
-        body = read_json(data)
-        shaped = isinstance(body, dict) and (body.get("response_format") or body.get("structured_outputs"))
-        return await _on(self._grammars if shaped else self._short, use, body)
+    async def _read(self, data: bytes, use: Callable[[Any], T], caller: Caller) -> T:
+        async with self.until_stopped():
+            if len(data) > LONG_BODY_BYTES:
+                # It waits as text and is parsed again, since parsed JSON takes many times the room.
+                has_grammar = await _on(self._long, lambda: _has_grammar(read_json(data)))
+                lane = self._long_grammars if has_grammar else self._long
+            else:
+                lane = self._grammars if _has_grammar(read_json(data)) else self._short
+            return await _on(lane, caller.run, lambda: use(read_json(data)))
 
     async def _events(self, call: Call) -> AsyncGenerator[str, None]:
         events, echoes_logprobs = Events(call), call.has_logprobs and call.echoes
@@ -112,6 +151,12 @@ class Service:
         for url, prompt in (COMPLETIONS_URL, {"prompt": [0]}), (CHAT_URL, {"messages": [message]}):
             with contextlib.suppress(ApiError):  # the model may lack a template, or an end token
                 prepare(engine, url, body | prompt, None)
+
+
+def _has_grammar(body: Any) -> bool:
+    if not isinstance(body, dict):
+        return False
+    return bool(body.get("structured_outputs")) or body.get("response_format") not in (None, {"type": "text"})
 
 
 async def _on(lane: ThreadPoolExecutor, work: Callable[..., T], *arguments: Any) -> T:

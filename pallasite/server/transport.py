@@ -17,15 +17,24 @@ MAX_BODY_BYTES = 4 << 20
 MAX_BRACKETS = 200_000  # no other thread runs while JSON is parsed, and it is lists and objects that take the time
 
 
-async def read_body(request: Request) -> bytes:
+async def read_body(request: Request, stall_seconds: float) -> bytes:
     too_large = ApiError(f"the body is over {MAX_BODY_BYTES >> 20} MiB; shorten or split it", 413)
     declared, body = request.headers.get("content-length", ""), bytearray()
     if declared.isdecimal() and int(declared) > MAX_BODY_BYTES:
         raise too_large
-    async for part in request.stream():
-        body += part
-        if len(body) > MAX_BODY_BYTES:
-            raise too_large
+    parts = request.stream()
+    try:
+        while True:
+            async with asyncio.timeout(stall_seconds):
+                part = await anext(parts, b"")
+            if not part:
+                break
+            body += part
+            if len(body) > MAX_BODY_BYTES:
+                raise too_large
+    except TimeoutError:
+        message = f"the body stalled for {stall_seconds:g} s after {len(body):,} bytes; send it again, whole"
+        raise ApiError(message, 408) from None
     if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
         raise ApiError(f"the body has over {MAX_BRACKETS:,} opening brackets and braces; shorten or split it", 413)
     return bytes(body)

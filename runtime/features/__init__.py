@@ -1,0 +1,1 @@
+"""What the loop calls beyond plain generation: speculation, grammars, beams and probes."""
