@@ -97,7 +97,8 @@ def _regex_spelling(found: re.Match[str]) -> str:
 def _read_definitions(statements: list[str]) -> tuple[dict[str, Definition], list[str]]:
     """Priorities, `?` and `!` only choose and shape a parse tree, so they are dropped. Other statements are kept."""
     definitions: dict[str, Definition] = {}
-    others, imported = [], {}
+    imported: dict[str, str] = {}
+    others = []
     for statement in statements:
         found = DEFINITION.fullmatch(statement)
         if statement.startswith("%import"):
