@@ -86,14 +86,6 @@ class Decoder(nnx.Module):
         bare.layers = nnx.List()
         return bare
 
-    def on_windows(self, ops: Ops, token_ids: Int[Any, "windows length"]) -> Stream:
-        """The last layer's output, from ops that attend within each window and need no cache."""
-        groups, size = self.config.layer_groups, token_ids.size
-        unused: Any = None
-        batch = FlatBatch(jnp.arange(size) % token_ids.shape[1], unused, unused, jnp.array([0, size]), unused, unused)
-        pool = [unused] * len(self.pool_layout.arrays)
-        return self(ops, jnp.asarray(token_ids.ravel()), pool, [batch] * len(groups.windows))[0]
-
     @jax.named_scope("embed")
     def embed(self, ops: Ops, token_ids: Int[Array, "tokens"]) -> Stream:
         scale = self.config.embedding.scale

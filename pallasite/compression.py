@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pallasite.model import saved
-from pallasite.model.compression.calibration import round_network
-from pallasite.model.compression.network import Network, Windows
-from pallasite.model.compression.pruning import keep_layers, layers_to_keep
 from pallasite.model.errors import OptionError
 from pallasite.model.loading import Blueprint
 from pallasite.model.ops.reference import Ops
+from pallasite.model.training.calibration import round_calibrated
+from pallasite.model.training.named_tensors import NamedTensors, Windows
+from pallasite.model.training.pruning import keep_layers, layers_to_keep
 from pallasite.model.weights import WeightFormats
 from pallasite.progress import progress_bar
 from pallasite.runtime.tokenizer import Tokenizer
@@ -45,33 +45,33 @@ def compress(blueprint: Blueprint, output: Path, recipe: Recipe, overwrite: bool
     with progress_bar("Loading") as progress:
         loaded = replace(formats, quantization=None) if corpus else formats
         [stage] = blueprint.build([DeviceGroup.first()], Ops(), loaded, "float32", progress).stages
-    network = Network(blueprint.config, stage.tensors)
+    weights = NamedTensors(blueprint.config, stage.tensors)
     del stage
     if corpus:
-        teacher = network
+        teacher = weights
         if recipe.drop_layers:
             with progress_bar("Ranking layers") as progress:
                 probes = corpus.rounding[:PROBE_WINDOWS, :PROBE_LENGTH]
-                kept = layers_to_keep(network, recipe.drop_layers, probes, progress)
-            dropped = [str(layer) for layer in range(len(network.config.layers)) if layer not in kept]
+                kept = layers_to_keep(weights, recipe.drop_layers, probes, progress)
+            dropped = [str(layer) for layer in range(len(weights.config.layers)) if layer not in kept]
             say(f"Dropped layer{'s' * (len(dropped) > 1)} {', '.join(dropped)}.")
             origin = replace(origin, layers=tuple(origin.layers[i] if origin.layers else i for i in kept))
-            network = _distil(keep_layers(network, kept), teacher, corpus, say)
+            weights = _distil(keep_layers(weights, kept), teacher, corpus, say)
         if recipe.quantization:
             with progress_bar("Rounding") as progress:
-                network = round_network(network, formats, corpus.rounding, progress)
+                weights = round_calibrated(weights, formats, corpus.rounding, progress)
             say(f"Rounded to {recipe.quantization} on {corpus.rounding.size:,} tokens.")
-            network = _distil(network, teacher, corpus, say)
+            weights = _distil(weights, teacher, corpus, say)
     saved.save(
         output,
-        list(network.tensors),
-        network.tensors.__getitem__,
+        list(weights.tensors),
+        weights.tensors.__getitem__,
         formats,
         origin,
         blueprint.files_to_save,
         overwrite=overwrite,
     )
-    return sum(tensor.nbytes for tensor in network.tensors.values())
+    return sum(tensor.nbytes for tensor in weights.tensors.values())
 
 
 def _check(blueprint: Blueprint, recipe: Recipe) -> None:
@@ -108,8 +108,8 @@ def _read_corpus(path: Path, blueprint: Blueprint, tokens: int, say: Callable[[s
     return Corpus(rest[:rounding], rest[-distilling:], held_out)
 
 
-def _distil(student: Network, teacher: Network, corpus: Corpus, say: Callable[[str], None]) -> Network:
-    from pallasite.model.compression.distilling import distil  # optax is slow to import
+def _distil(student: NamedTensors, teacher: NamedTensors, corpus: Corpus, say: Callable[[str], None]) -> NamedTensors:
+    from pallasite.model.training.distilling import distil  # optax is slow to import
 
     with progress_bar("Distilling") as progress:
         student, before, after = distil(student, teacher, corpus.distilling, corpus.held_out, progress)

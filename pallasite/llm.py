@@ -13,7 +13,8 @@ from jaxtyping import Float32
 
 from pallasite.model.errors import OptionError, PallasiteError, RequestError
 from pallasite.model.loaded import Model
-from pallasite.model.module import LanguageModel, NewTensors
+from pallasite.model.training.language_model import LanguageModel
+from pallasite.model.training.updates import NewTensors
 from pallasite.progress import progress_bar
 from pallasite.runtime.admission import Prompt
 from pallasite.runtime.beam_search import BeamSearch, run_searches

@@ -9,9 +9,10 @@ from families import cases
 
 from pallasite import OptionError
 from pallasite.evaluation import Predictor
-from pallasite.model.compression.network import AdjustedOps, Network
 from pallasite.model.loading import Blueprint
 from pallasite.model.ops.reference import Ops
+from pallasite.model.training.named_tensors import NamedTensors
+from pallasite.model.training.ops import DifferentiableOps
 from pallasite.model.weights import WeightFormats
 from pallasite.sharding.mesh import DeviceGroup
 
@@ -27,13 +28,14 @@ def divergence(command, model, text_file, *flags):
 def test_the_cache_free_forward_pass_is_the_engines(family, tmp_path):
     blueprint = Blueprint.find(cases.write(tmp_path, family))
     windows = np.random.RandomState(0).randint(0, 256, (2, 48)).astype(np.int32)
-    network = Network(
+    weights = NamedTensors(
         blueprint.config,
         blueprint.build([DeviceGroup.first()], Ops(), WeightFormats("float32"), "float32").stages[0].tensors,
     )
     predictor = Predictor(blueprint.load([DeviceGroup.first()], "float32"), 48, 48)
     expected = np.concatenate([predictor.hidden(window) for window in windows])
-    np.testing.assert_allclose(network.hidden(AdjustedOps(length=48), windows), expected, atol=1e-4, rtol=1e-4)
+    found = weights.model().run_layers(DifferentiableOps(length=48), windows)
+    np.testing.assert_allclose(found, expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.slow

@@ -6,11 +6,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from pallasite.model.compression.rounding import moments_of, round_matrix
 from pallasite.model.formats.matrix import Matrix
 from pallasite.model.formats.quantize import quantize
 from pallasite.model.formats.rounding import Grid, round_to_grid
 from pallasite.model.formats.weight_format import FORMATS, FP8, INT4
+from pallasite.model.training.rounding import moments_of, round_matrix
 
 
 def normal(*shape, seed=0):

@@ -10,8 +10,9 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float
 
-from pallasite.model.compression.network import Adjusted, Adjustment, Network, Windows, divergence
 from pallasite.model.formats.matrix import Matrix
+from pallasite.model.training.named_tensors import NamedTensors, Windows, divergence
+from pallasite.model.training.ops import Adjusted, Adjustment
 from pallasite.model.weights import Name
 
 RANK = 16  # of the term that a float matrix learns; a quantized one has no room for it, and learns only its scales
@@ -22,8 +23,12 @@ Changes = dict[Name, Any]  # an `Adjustment` for a matrix, and a gain for each e
 
 
 def distil(
-    student: Network, teacher: Network, windows: Windows, held_out: Windows, progress: Callable[[int, int], None]
-) -> tuple[Network, float, float]:
+    student: NamedTensors,
+    teacher: NamedTensors,
+    windows: Windows,
+    held_out: Windows,
+    progress: Callable[[int, int], None],
+) -> tuple[NamedTensors, float, float]:
     """The student, and its divergence on `held_out` before and after. It is unchanged if training did not help."""
     changes = _no_changes(student)
     sizes = {name: _row_sizes(student.tensors[name]) for name, change in changes.items() if _has_low_rank(change)}
@@ -31,6 +36,7 @@ def distil(
     optimizer = optax.flatten(optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule, b1=0.8, b2=0.99)))
 
     def scaled(changes: Changes) -> Changes:
+        """A low-rank term is learned relative to the size of the rows that it is added to."""
         return changes | {name: changes[name]._replace(up=changes[name].up * size) for name, size in sizes.items()}
 
     def loss(changes: Changes, window: Windows, wanted: Float[Array, "tokens vocab"]) -> Float[Array, ""]:
@@ -47,17 +53,18 @@ def distil(
         gradients = jax.grad(loss)(changes, window, teacher.log_probabilities(window))
         changes, state = jax.block_until_ready(update(changes, gradients, state))
     trained = _changed(student, scaled(changes), _merged)
-    wanted = ((window, teacher.log_probabilities(window)) for window in held_out[:, None])
-    scores = [
-        [divergence(own, each.log_probabilities(window)) for each in (student, trained)] for window, own in wanted
-    ]
+    scores = []
+    for window in held_out[:, None]:
+        wanted = teacher.log_probabilities(window)
+        scores.append([divergence(wanted, each.log_probabilities(window)) for each in (student, trained)])
     before, after = np.mean(scores, axis=0).tolist()
     return (trained, before, after) if after < before else (student, before, before)
 
 
-def _no_changes(network: Network) -> Changes:
-    random, changes = np.random.default_rng(0), Changes()
-    for name, tensor in network.tensors.items():
+def _no_changes(weights: NamedTensors) -> Changes:
+    random = np.random.default_rng(0)
+    changes = Changes()
+    for name, tensor in weights.tensors.items():
         if not isinstance(tensor, Matrix):
             changes[name] = jnp.zeros_like(tensor)
         elif name.layer is not None:
@@ -78,13 +85,13 @@ def _row_sizes(matrix: Matrix) -> Float[Array, "outputs 1"]:
     return jnp.sqrt(jnp.square(matrix.dequantize(jnp.float32)).mean(-1, keepdims=True))
 
 
-def _changed(network: Network, changes: Changes, adjust: Callable[[Matrix, Adjustment], Any]) -> Network:
-    tensors = dict(network.tensors)
+def _changed(weights: NamedTensors, changes: Changes, adjust: Callable[[Matrix, Adjustment], Any]) -> NamedTensors:
+    tensors = dict(weights.tensors)
     for name, change in changes.items():
         tensors[name] = (
             adjust(tensors[name], change) if isinstance(change, Adjustment) else tensors[name] * (1 + change)
         )
-    return replace(network, tensors=tensors)
+    return replace(weights, tensors=tensors)
 
 
 @jax.jit

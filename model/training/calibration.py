@@ -6,46 +6,50 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from pallasite.model.compression.network import AdjustedOps, Network, Windows
-from pallasite.model.compression.rounding import moments_of, round_matrix
 from pallasite.model.formats.matrix import AnyMatrix, Matrix, as_plain
 from pallasite.model.formats.quantize import head_importance, quantize
 from pallasite.model.ops.batch import Batch
 from pallasite.model.ops.reference import Activation, Ops
+from pallasite.model.training.named_tensors import NamedTensors, Windows
+from pallasite.model.training.ops import DifferentiableOps
+from pallasite.model.training.rounding import moments_of, round_matrix
 from pallasite.model.weights import Name, WeightFormats
 
 
-def round_network(
-    network: Network, formats: WeightFormats, windows: Windows, progress: Callable[[int, int], None]
-) -> Network:
-    tensors = dict(network.tensors)
+def round_calibrated(
+    weights: NamedTensors, formats: WeightFormats, windows: Windows, progress: Callable[[int, int], None]
+) -> NamedTensors:
+    tensors = dict(weights.tensors)
     matrices = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, Matrix)}
+    # An op is not told a matrix's name, so each is recognised by its array.
     waiting = {id(matrix.codes): name for name, matrix in matrices.items() if name.layer is not None}
     count = len(waiting)
 
-    def round_next(matrix: Matrix, both: Float[Array, "2*tokens inputs"]) -> Matrix:
+    def round_next(matrix: Matrix, both_inputs: Float[Array, "2*tokens inputs"]) -> Matrix:
         name = waiting.pop(id(matrix.codes))
-        tensors[name] = jax.block_until_ready(round_matrix(matrix, moments_of(both), formats.of(name)))
+        tensors[name] = jax.block_until_ready(round_matrix(matrix, moments_of(both_inputs), formats.of(name)))
         progress(count - len(waiting), count)
         return tensors[name]
 
+    ops = _SideBySide(dense=DifferentiableOps(length=windows.shape[1]), round=round_next)
     with jax.disable_jit():  # so that the blocks hand their ops real inputs
-        network.hidden(
-            _SideBySide(dense=AdjustedOps(length=windows.shape[1]), round=round_next), np.tile(windows, (2, 1))
-        )
+        weights.model().run_layers(ops, np.tile(windows, (2, 1)))
+
     for name, matrix in matrices.items():
         if name.layer is None and formats.of(name) != matrix.format:
             importance = head_importance(matrix, tensors[Name("final_norm", None)])
             searched = formats.quantization == "int8"
             tensors[name] = jax.device_put(quantize(matrix, formats.of(name), importance if searched else None))
-    return replace(network, tensors=tensors)
+    return replace(weights, tensors=tensors)
 
 
-def _compiled(method: Callable[..., Any], static: tuple[int, ...]) -> Callable[..., Any]:
-    jitted = jax.jit(method, static_argnums=(0, *static))
+def _compiled(method: Callable[..., Any], *static: str) -> Callable[..., Any]:
+    """One of the dense ops, compiled on its own, although the pass that calls it has `jit` switched off."""
+    jitted = jax.jit(method, static_argnames=("self", *static))
 
     def call(self: "_SideBySide", *arguments: Any, **keywords: Any) -> Any:
         with jax.disable_jit(False):
@@ -58,12 +62,12 @@ def _compiled(method: Callable[..., Any], static: tuple[int, ...]) -> Callable[.
 class _SideBySide(Ops):
     """The first half of the rows runs through the original matrices, and the second through the rounded ones."""
 
-    dense: AdjustedOps
+    dense: DifferentiableOps
     round: Callable[[Matrix, Array], Matrix]
 
-    norm = _compiled(AdjustedOps.norm, (4, 5))
-    add_norm = _compiled(AdjustedOps.add_norm, (5, 6))
-    attention = _compiled(AdjustedOps.attention, (5,))
+    norm = _compiled(DifferentiableOps.norm, "eps", "centered")
+    add_norm = _compiled(DifferentiableOps.add_norm, "eps", "centered")
+    attention = _compiled(DifferentiableOps.attention, "spec")
 
     def linear(
         self,
@@ -78,9 +82,9 @@ class _SideBySide(Ops):
             return _both_products(self.dense, x, (matrix, self.round(matrix, x)), batch, bias, activation)
 
 
-@partial(jax.jit, static_argnums=(0, 5))
+@partial(jax.jit, static_argnames=("ops", "activation"))
 def _both_products(
-    ops: AdjustedOps,
+    ops: DifferentiableOps,
     x: Float[Array, "tokens inputs"],
     matrices: tuple[Matrix, Matrix],
     batch: Batch,
@@ -88,7 +92,9 @@ def _both_products(
     activation: Activation | None,
 ) -> Float[Array, "tokens _outputs"]:
     def multiply(half: tuple[Array, Array]) -> Float[Array, "windows length _outputs"]:
-        return jax.lax.map(lambda rows: ops.linear(rows, Matrix.of(half[1]), batch, bias, activation), half[0])
+        windows, values = half
+        return jax.lax.map(lambda window: ops.linear(window, Matrix.of(values), batch, bias, activation), windows)
 
-    weights = jax.numpy.stack([matrix.dequantize("float32") for matrix in matrices])
-    return jax.lax.map(multiply, (x.reshape(2, -1, ops.length, x.shape[1]), weights)).reshape(len(x), -1)
+    halves = x.reshape(2, -1, ops.length, x.shape[1])
+    values = jnp.stack([matrix.dequantize("float32") for matrix in matrices])
+    return jax.lax.map(multiply, (halves, values)).reshape(len(x), -1)

@@ -1,0 +1,1 @@
+"""The differentiable model, and what uses it: research, calibrated rounding, pruning and distilling."""
