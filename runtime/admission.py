@@ -55,8 +55,8 @@ class Admission:
         params = params.snapshot()
         text, token_ids = self._read(prompt, name)
         room = self._room(len(token_ids), params, pool_tokens, name)
-        self._check_ids(params.stop_token_ids or (), "stop_token_ids")
-        self._check_ids(params.logit_bias or (), "logit_bias")
+        self._check_ids(params.stop_token_ids or (), "stop_token_ids", param="stop_token_ids")
+        self._check_ids(params.logit_bias or (), "logit_bias", param="logit_bias")
         filled = {key: value for key, value in self._defaults.items() if getattr(params, key) is None}
         filled["seed"] = params.seed if params.has_seed else self._seeds.getrandbits(63)
         params = replace(params, max_tokens=room, **filled)
@@ -64,7 +64,10 @@ class Admission:
         grammar = params.structured_outputs and self._grammars.compile(params.structured_outputs)
         if params.logits_processor is not None:
             if not self._one_host:
-                raise RequestError("a logits_processor cannot be sent to other hosts; use logit_bias, or one host")
+                raise RequestError(
+                    "a logits_processor cannot be sent to other hosts; use logit_bias, or one host",
+                    param="logits_processor",
+                )
             check_processor(params.logits_processor, self._vocab_size, pool_tokens)
         id, probe = str(next(self._ids)), Probe.of(params, self._model)
         # With no prefix caching, a salt of their own still lets a request's samples share their prompt.
@@ -99,7 +102,9 @@ class Admission:
     ) -> Prompt:
         """The prompt that the chat template makes of a conversation."""
         if not isinstance(variables, Mapping | None):
-            raise RequestError(f"chat_template_kwargs is {variables!r}, but must be a dict")
+            raise RequestError(
+                f"chat_template_kwargs is {variables!r}, but must be a dict", param="chat_template_kwargs"
+            )
         limit = PromptLimit("the conversation", self._context_length, must_fit)
         chat = self.tokenizer.encode_chat(messages, add_generation_prompt, variables or {}, limit)
         return {"prompt": chat.text, "prompt_token_ids": chat.token_ids}
@@ -120,27 +125,37 @@ class Admission:
             case str(text) | {"prompt": str(text)} if isinstance(prompt, str) or len(prompt) == 1:
                 token_ids = self.encode(text, name)
             case _:
-                raise RequestError(f"{name} is {reprlib.repr(prompt)}; give a string or {{'prompt_token_ids': [...]}}")
+                raise RequestError(
+                    f"{name} is {reprlib.repr(prompt)}; give a string or {{'prompt_token_ids': [...]}}", param="prompt"
+                )
         if not token_ids:
-            raise RequestError(f"{name} has no tokens; give at least one")
+            raise RequestError(f"{name} has no tokens; give at least one", param="prompt")
         if len(token_ids) > self._context_length:
             raise RequestError(
-                f"{name} has {len(token_ids):,} tokens, but the context is {self._context_length:,}; shorten it"
+                f"{name} has {len(token_ids):,} tokens, but the context is {self._context_length:,}; shorten it",
+                param="prompt",
             )
-        self._check_ids(token_ids, name)
+        self._check_ids(token_ids, name, param="prompt")
         return text, list(map(int, token_ids))
 
     def _room(self, length: int, params: SamplingParams, pool_tokens: int, name: str) -> int:
         """How many tokens to generate at most."""
         asked = max(params.min_tokens, 1) if params.max_tokens is None else params.max_tokens
         counts = f"{name} has {length:,} tokens and asks for {asked:,} more"
+        at_fault = "prompt" if params.max_tokens is None else "max_tokens"
         if length + asked > self._context_length:
-            raise RequestError(f"{counts}, but the context is {self._context_length:,}; shorten it or lower max_tokens")
+            raise RequestError(
+                f"{counts}, but the context is {self._context_length:,}; shorten it or lower max_tokens", param=at_fault
+            )
         if length + asked > pool_tokens:
-            raise RequestError(f"{counts}, but the KV cache holds {pool_tokens:,}; raise kv_cache_memory_bytes")
+            raise RequestError(
+                f"{counts}, but the KV cache holds {pool_tokens:,}; raise kv_cache_memory_bytes", param=at_fault
+            )
         return min(self._context_length, pool_tokens) - length if params.max_tokens is None else asked
 
-    def _check_ids(self, token_ids: Any, name: str) -> None:
+    def _check_ids(self, token_ids: Any, name: str, param: str) -> None:
         for token in token_ids:
             if not (type(token) is int or is_whole(token)) or not 0 <= token < self._vocab_size:
-                raise RequestError(f"{name} has the token id {token!r}, but ids run from 0 to {self._vocab_size - 1:,}")
+                raise RequestError(
+                    f"{name} has the token id {token!r}, but ids run from 0 to {self._vocab_size - 1:,}", param=param
+                )

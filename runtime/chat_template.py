@@ -46,13 +46,18 @@ class ChatTemplate:
             try:
                 return _compile(source).render(context, messages=messages, add_generation_prompt=add_generation_prompt)
             except Exception as error:  # a template can raise anything
-                raise RequestError(f"the model's chat template refused this conversation: {error}") from None
+                raise RequestError(
+                    f"the model's chat template refused this conversation: {error}", param="messages"
+                ) from None
 
         messages = in_readable_form(conversation, render)
         if not (continued := variables.get("continue_final_message")):
             return render(messages)
         if add_generation_prompt:
-            raise RequestError("continue_final_message leaves the last message open; set add_generation_prompt=False")
+            raise RequestError(
+                "continue_final_message leaves the last message open; set add_generation_prompt=False",
+                param="continue_final_message",
+            )
         return render_unfinished(messages, continued if isinstance(continued, str) else "content", render)
 
     def _choose(self, variables: Mapping[str, Any]) -> str:
@@ -63,7 +68,8 @@ class ChatTemplate:
         if not isinstance(name, str) or name not in self.sources:
             raise RequestError(
                 f"this model has no chat template named {reprlib.repr(name)}; "
-                f"set chat_template in chat_template_kwargs to {' or '.join(map(str, self.sources))}"
+                f"set chat_template in chat_template_kwargs to {' or '.join(map(str, self.sources))}",
+                param="chat_template_kwargs",
             )
         return self.sources[name]
 
@@ -79,7 +85,7 @@ class _GenerationTag(Extension):
 
 
 def _refuse(message: str) -> NoReturn:
-    raise RequestError(message)
+    raise RequestError(message, param="messages")
 
 
 @functools.lru_cache(maxsize=8)

@@ -79,10 +79,13 @@ class SamplingParams:
     def __post_init__(self) -> None:
         check_settings(self, RequestError)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise RequestError(f"min_tokens is {self.min_tokens}, but max_tokens is only {self.max_tokens}")
+            raise RequestError(
+                f"min_tokens is {self.min_tokens}, but max_tokens is only {self.max_tokens}", param="min_tokens"
+            )
         if self.structured_outputs and (self.min_tokens or self.ignore_eos):
             raise RequestError(
-                "with structured_outputs the grammar says when to end; leave out min_tokens and ignore_eos"
+                "with structured_outputs the grammar says when to end; leave out min_tokens and ignore_eos",
+                param="min_tokens" if self.min_tokens else "ignore_eos",
             )
 
     def snapshot(self) -> "SamplingParams":

@@ -20,7 +20,8 @@ def render_unfinished(messages: Sequence[Message], field: str, render: Render) -
     if not tag or unfinished.strip() not in before:
         raise RequestError(
             f"continue_final_message cannot go on from {reprlib.repr(unfinished)}, because the chat template drops or "
-            "rewrites it; change the last message, or give the prompt as plain text"
+            "rewrites it; change the last message, or give the prompt as plain text",
+            param="continue_final_message",
         )
     before = re.sub(f"{END_TAG} ?", "", before)  # a template may write the message more than once
     return before if after.startswith(" ") else before.rstrip()
@@ -33,4 +34,7 @@ def _tagged(content: Any, field: str) -> tuple[Any, str]:
             return f"{content}{END_TAG} ", content
         case [*earlier, {"text": str(text)} as last]:
             return [*earlier, {**last, "text": f"{text}{END_TAG} "}], text
-    raise RequestError(f"continue_final_message needs text in the last message's {field!r}; give it some, or ''")
+    raise RequestError(
+        f"continue_final_message needs text in the last message's {field!r}; give it some, or ''",
+        param="continue_final_message",
+    )

@@ -18,11 +18,13 @@ FIRST_SAMPLE, SECOND_SAMPLE, NEVER_READ = "7305186429", "8416297530", "952730864
 
 def check_conversation(conversation: Any) -> None:
     if not isinstance(conversation, list | tuple) or not conversation:
-        raise RequestError(f"a conversation is a list of one or more messages, not {reprlib.repr(conversation)}")
+        raise RequestError(
+            f"a conversation is a list of one or more messages, not {reprlib.repr(conversation)}", param="messages"
+        )
     for message in conversation:
         if not _is_message(message):
             example = "{'role': 'user', 'content': 'text'}"
-            raise RequestError(f"a message looks like {example}, not {reprlib.repr(message)}")
+            raise RequestError(f"a message looks like {example}, not {reprlib.repr(message)}", param="messages")
 
 
 def in_readable_form(conversation: Sequence[Message], render: Render) -> list[Message]:

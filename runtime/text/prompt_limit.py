@@ -20,7 +20,8 @@ class PromptLimit:
         if len(text) > MAX_CHARACTERS_A_TOKEN * self.context_length:
             raise RequestError(
                 f"{self.name} has {len(text):,} characters, but the context is {self.context_length:,} tokens; "
-                "shorten it"
+                "shorten it",
+                param="prompt",
             )
 
     def check_tokens(self, text: str, encode: Callable[[str], list[int]]) -> None:
@@ -33,5 +34,6 @@ class PromptLimit:
             if fewest_tokens > self.context_length:
                 raise RequestError(
                     f"{self.name} has at least {fewest_tokens:,} tokens in its {len(text):,} characters, "
-                    f"but the context is {self.context_length:,}; shorten it"
+                    f"but the context is {self.context_length:,}; shorten it",
+                    param="prompt",
                 )
