@@ -20,9 +20,10 @@ def jax_has_started() -> bool:
     return hasattr(bridge, "backends_are_initialized") and bridge.backends_are_initialized()  # type: ignore[union-attr]
 
 
-def started_backends() -> list[Any]:
-    """JAX's client for each platform, or none if it has not started. Imports nothing, so it is safe around a fork."""
-    return list(sys.modules["jax._src.xla_bridge"].backends().values()) if jax_has_started() else []
+def jax_thread_owners() -> list[object]:
+    """The objects of a started JAX that join threads when they are freed. Imports nothing, so a fork may call it."""
+    backends = sys.modules["jax._src.xla_bridge"].backends()
+    return [*backends.values(), sys.modules["jax._src.interpreters.mlir"].global_thread_pool]
 
 
 def bind_cpu_collectives(address: str) -> None:

@@ -2,18 +2,18 @@
 
 import ctypes
 import os
-from typing import Any
 
 from pallasite.model.errors import PallasiteError
 from pallasite.sharding import private_apis
 
-_backends_at_fork: list[Any] = []  # JAX's, from just before a fork until just after
+_jax_had_started = False  # at the latest fork
+_thread_owners: list[object] = []  # from just before a fork until just after
 _is_forked_child = False
 
 
 def watch_for_forks() -> None:
     if hasattr(os, "register_at_fork"):  # Windows has no fork
-        os.register_at_fork(before=_before_fork, after_in_parent=_backends_at_fork.clear, after_in_child=_enter_child)
+        os.register_at_fork(before=_before_fork, after_in_parent=_thread_owners.clear, after_in_child=_enter_child)
 
 
 def is_forked_child() -> bool:
@@ -31,13 +31,15 @@ def refuse_forked_child() -> None:
 
 def _before_fork() -> None:
     """The child cannot ask JAX itself: the question takes a lock, which a thread of the parent may have held."""
-    if not _is_forked_child:
-        _backends_at_fork.extend(private_apis.started_backends())
+    global _jax_had_started
+    if not _is_forked_child and private_apis.jax_has_started():
+        _jax_had_started = True
+        _thread_owners.extend(private_apis.jax_thread_owners())
 
 
 def _enter_child() -> None:
     global _is_forked_child
-    for backend in _backends_at_fork:
-        _is_forked_child = True
-        # Never free it: at exit it would join the parent's threads, which crashes the child.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend))
+    _is_forked_child = _jax_had_started
+    for owner in _thread_owners:
+        # Never free it: at exit it would join the parent's threads, and the child would hang or crash.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
