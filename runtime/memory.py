@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 import psutil
 
+from pallasite.cpu_kernels import machine
 from pallasite.model.errors import OptionError
 from pallasite.model.loaded import Model
 from pallasite.runtime.options import EngineOptions
@@ -17,10 +17,6 @@ from pallasite.sharding import private_apis
 CPU_POOL_BYTES = 2 << 30
 FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 JAX_DEFAULT_FRACTION = 0.75
-CGROUP_FILES = (  # version 2, then version 1: the folder, the limit, the use, and the use that is only file cache
-    ("", "memory.max", "memory.current", "inactive_file"),
-    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-)
 
 
 def claim_gpu_share(utilization: float) -> None:
@@ -29,21 +25,9 @@ def claim_gpu_share(utilization: float) -> None:
         os.environ[FRACTION_VARIABLES[1]] = str(utilization)
 
 
-def free_host_bytes(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
+def free_host_bytes() -> int:
     """What the machine has available, or what the limits of a container or a job leave, if that is less."""
-    free = psutil.virtual_memory().available
-    lines = membership.read_text().splitlines() if membership.exists() else []
-    own = [Path(line.split(":", 2)[2].lstrip("/")) for line in lines]
-    for group in {Path(), *own, *(parent for path in own for parent in path.parents)}:
-        for controller, limit, usage, cache in CGROUP_FILES:
-            folder = cgroups / controller / group
-            try:
-                stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-                used = int((folder / usage).read_text()) - int(stats.get(cache, 0))
-                free = min(free, int((folder / limit).read_text()) - used)
-            except (OSError, ValueError):  # no such group, or its limit is "max"
-                continue
-    return max(free, 0)
+    return max(0, min([psutil.virtual_memory().available, *machine.memory_left_in_cgroups()]))
 
 
 def free_device_bytes(device: Any, utilization: float) -> int:

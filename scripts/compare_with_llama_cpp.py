@@ -153,7 +153,7 @@ def main() -> None:
         case ["llama.cpp", path, threads]:
             return print(json.dumps(rates_of(LlamaCpp(path, int(threads)))))
 
-    from pallasite.cpu_kernels.library import usable_cores
+    from pallasite.cpu_kernels.machine import usable_cores
 
     print("| Weights | Work | Pallasite | llama.cpp | Ratio |\n|---|---|---|---|---|")
     for format in args.formats:

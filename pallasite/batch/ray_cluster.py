@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 import psutil
 import ray
 
-from pallasite.cpu_kernels.library import usable_cores
+from pallasite.cpu_kernels.machine import usable_cores
 from pallasite.model.errors import OptionError
 from pallasite.sharding import private_apis
 

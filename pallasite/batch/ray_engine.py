@@ -14,7 +14,7 @@ from pallasite.batch.instructions import Instructions
 from pallasite.batch.json_lines import PROMPT_FIELDS
 from pallasite.batch.tables import SETTING_KINDS
 from pallasite.batch.window import answer
-from pallasite.cpu_kernels.library import usable_cores
+from pallasite.cpu_kernels.machine import usable_cores
 from pallasite.llm import LLM
 from pallasite.model.errors import RequestError
 from pallasite.runtime.options import DEFAULT_MODEL

@@ -10,8 +10,12 @@ from pallasite.runtime.options import EngineOptions
 
 PACKAGES = ("pallasite", "jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin", "flax", "tokenizers")
 REASONS = {
-    "cpu": "the widest instruction set that this processor has",
+    "cpu": "the widest of the kernels' builds that this processor can run",
     "gpu": "the fastest that matched the reference on this GPU",
+}
+WIDER_BUILDS = {
+    "portable": "the avx2 build needs an x86 processor with AVX2 and FMA",
+    "avx2": "the avx512 build needs VNNI as well as AVX-512",
 }
 
 
@@ -48,11 +52,20 @@ def doctor(
         ("Free memory", f"{memory.free_host_bytes() / 2**30:.1f} GiB on the host"),
         ("Types", f"{' and '.join(formats.used)} weights, {types.activations} activations, {types.cache} cache"),
         ("Kernels", ops.describe()),
-        *(("Why", reason) for reason in problems or [REASONS.get(device.platform, "this device has no kernels")]),
+        *(("Why", reason) for reason in problems or [_usual_reason(device.platform)]),
     ]
     if advice := placement.unseen_gpu():
         lines.append(("GPU", advice))
     print("\n".join(f"{label:18}{text}" for label, text in lines))
+
+
+def _usual_reason(device_platform: str) -> str:
+    from pallasite.cpu_kernels import library
+
+    reason = REASONS.get(device_platform, "this device has no kernels")
+    if device_platform == "cpu" and (wider := WIDER_BUILDS.get(library.runnable_instruction_sets()[-1])):
+        return f"{reason}; {wider}"
+    return reason
 
 
 def _version(package: str) -> str | None:

@@ -263,20 +263,6 @@ def test_a_closed_or_dropped_llm_gives_its_memory_back_at_once(tiny_folder, clos
         gc.enable()
 
 
-@pytest.mark.parametrize(
-    "files",
-    [
-        {"job/memory.max": "1000", "job/memory.current": "700", "job/memory.stat": "anon 1\ninactive_file 100"},
-        {"memory/memory.limit_in_bytes": "900", "memory/memory.usage_in_bytes": "500", "memory/memory.stat": ""},
-    ],
-)
-def test_a_container_limit_bounds_free_memory(tmp_path, files):
-    for name, content in {**files, "self": "0::/job/step\n"}.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(content)
-    assert memory.free_host_bytes(tmp_path, tmp_path / "self") == 400
-
-
 def test_the_default_pool_is_a_quarter_of_free_memory(tiny_folder, monkeypatch):
     monkeypatch.setattr(memory, "free_host_bytes", lambda: 8 << 20)
     pool = LLM(tiny_folder)._engine.loop.runner.worker.stages[0].pool
