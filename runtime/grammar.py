@@ -34,11 +34,15 @@ class Grammar:
     @property
     def error(self) -> RequestError | None:
         if self._seconds_owed > MOST_SECONDS_OWED:
-            return RequestError("structured_outputs takes too long to follow; make it simpler or less ambiguous")
+            return RequestError(
+                "structured_outputs takes too long to follow; make it simpler or less ambiguous",
+                param="structured_outputs",
+            )
         if not self._matcher.is_error():
             return None
         return RequestError(
-            f"structured_outputs cannot be followed; mend or simplify it: {self._matcher.get_error()[:500]}"
+            f"structured_outputs cannot be followed; mend or simplify it: {self._matcher.get_error()[:500]}",
+            param="structured_outputs",
         )
 
     def copy(self) -> "Grammar":
@@ -64,7 +68,10 @@ class Grammar:
 class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Collection[int]) -> None:
         if not end_tokens:
-            raise RequestError("structured_outputs needs an end token, and this model has none; leave it out")
+            raise RequestError(
+                "structured_outputs needs an end token, and this model has none; leave it out",
+                param="structured_outputs",
+            )
         builder = _Builder(tokenizer, vocab_size, sorted(end_tokens))
         self._remembered = functools.lru_cache(REMEMBERED_GRAMMARS)(builder.build)
 
@@ -74,7 +81,10 @@ class GrammarCompiler:
         grammar = self._remembered(replace(params, json=schema, choice=params.choice and tuple(params.choice)))
         if params.strict and grammar.unenforced_keywords:
             keywords = ", ".join(grammar.unenforced_keywords)
-            raise RequestError(f"structured_outputs cannot enforce {keywords}; change the schema, or turn strict off")
+            raise RequestError(
+                f"structured_outputs cannot enforce {keywords}; change the schema, or turn strict off",
+                param="structured_outputs",
+            )
         Caller.current().unenforced_keywords.update(grammar.unenforced_keywords)
         for keyword in grammar.unenforced_keywords:
             warnings.warn(f"the schema's {keyword} cannot be enforced, so check the output for it", stacklevel=1)
@@ -122,7 +132,9 @@ class _Builder:
 
 
 def _unreadable(cause: str) -> RequestError:
-    return RequestError(f"structured_outputs cannot be read; mend or simplify it: {cause[:500]}")
+    return RequestError(
+        f"structured_outputs cannot be read; mend or simplify it: {cause[:500]}", param="structured_outputs"
+    )
 
 
 class _Pieces:

@@ -34,16 +34,24 @@ class StructuredOutputsParams:
     def __post_init__(self) -> None:
         check_settings(self, RequestError)
         if sum(value is not None for value in (self.json, self.regex, self.choice, self.grammar)) != 1:
-            raise RequestError("StructuredOutputsParams takes exactly one of json, regex, choice and grammar")
+            raise RequestError(
+                "StructuredOutputsParams takes exactly one of json, regex, choice and grammar",
+                param="structured_outputs",
+            )
         source = (
             self.schema_text() if self.json is not None else self.regex or self.grammar or "".join(self.choice or ())
         )
         if len(source) > MAX_GRAMMAR_LENGTH:
-            raise RequestError(f"structured_outputs has {len(source):,} characters; keep it to {MAX_GRAMMAR_LENGTH:,}")
+            raise RequestError(
+                f"structured_outputs has {len(source):,} characters; keep it to {MAX_GRAMMAR_LENGTH:,}",
+                param="structured_outputs",
+            )
 
     def schema_text(self) -> str:
         try:
             schema = self.json.model_json_schema() if hasattr(self.json, "model_json_schema") else self.json
             return schema if isinstance(schema, str) else json.dumps(dict(schema), allow_nan=False)
         except (TypeError, ValueError, RuntimeError) as error:
-            raise RequestError(f"the schema in structured_outputs is not plain JSON: {error}") from None
+            raise RequestError(
+                f"the schema in structured_outputs is not plain JSON: {error}", param="structured_outputs"
+            ) from None

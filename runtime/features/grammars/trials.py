@@ -95,20 +95,26 @@ class _Worker:
             if not line:
                 raise _cause_of_exit(self._process.wait())
             return Trial(**json.loads(line))
-        raise RequestError("structured_outputs was not compiled, since its caller has gone")
+        raise RequestError("structured_outputs was not compiled, since its caller has gone", param="structured_outputs")
 
     def _check_memory(self) -> None:
         with contextlib.suppress(psutil.NoSuchProcess):
             if psutil.Process(self._process.pid).memory_info().rss > MAX_COMPILE_BYTES:
                 limit = f"{MAX_COMPILE_BYTES >> 20:,} MiB"
-                raise RequestError(f"structured_outputs takes over {limit} to compile; {WAY_OUT}")
+                raise RequestError(
+                    f"structured_outputs takes over {limit} to compile; {WAY_OUT}", param="structured_outputs"
+                )
 
 
 def _cause_of_exit(status: int) -> PallasiteError:
     if status == OUT_OF_TIME:
-        return RequestError(f"structured_outputs takes over {MAX_COMPILE_SECONDS:g} s to compile; {WAY_OUT}")
+        return RequestError(
+            f"structured_outputs takes over {MAX_COMPILE_SECONDS:g} s to compile; {WAY_OUT}", param="structured_outputs"
+        )
     if status < 0:  # a stack overflow, or an allocation that failed
-        return RequestError(f"structured_outputs ended its compiler with signal {-status}; {WAY_OUT}")
+        return RequestError(
+            f"structured_outputs ended its compiler with signal {-status}; {WAY_OUT}", param="structured_outputs"
+        )
     return PallasiteError(f"the grammar compiler exited with status {status}; standard error has the cause")
 
 
