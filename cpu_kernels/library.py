@@ -2,8 +2,6 @@
 
 import ctypes
 import functools
-import math
-import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,24 +41,6 @@ def load(instruction_set: str, threads: int) -> Library:
         handler = jax.ffi.pycapsule(getattr(handle, f"pallasite_{kernel}"))
         jax.ffi.register_ffi_target(library.target(kernel), handler, platform="cpu")
     return library
-
-
-def usable_cores() -> int:
-    """Physical cores that this process may run on, within its container's quota."""
-    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    cores = len({_read(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus})
-    legacy = " ".join(_read(f"/sys/fs/cgroup/cpu/cpu.cfs_{name}_us") for name in ("quota", "period"))
-    match (_read("/sys/fs/cgroup/cpu.max") or legacy).split():
-        case [quota, period] if quota.isdigit():
-            return min(cores, math.ceil(int(quota) / int(period)))
-    return cores
-
-
-def _read(path: str) -> str:
-    try:
-        return Path(path).read_text().strip()
-    except OSError:
-        return ""
 
 
 @functools.cache

@@ -1,6 +1,5 @@
 """Converting a float matrix to another format, with no calibration data."""
 
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from pallasite.cpu_kernels.machine import usable_cores
 from pallasite.model.formats.matrix import Matrix
 from pallasite.model.formats.rounding import fit_group_grid, fit_row_grid, join_nibbles, round_to_grid
 from pallasite.model.formats.weight_format import WeightFormat
@@ -79,7 +79,7 @@ def _round_in_chunks(groups: Float[np.ndarray, "groups width"], format: WeightFo
         for name, array in arrays.items():
             array[start : start + size] = np.asarray(rounded[name]).view(array.dtype).reshape(size, -1)[: len(chunk)]
 
-    with ThreadPoolExecutor(min(MOST_THREADS, os.cpu_count() or 1)) as threads:
+    with ThreadPoolExecutor(min(MOST_THREADS, usable_cores())) as threads:
         list(threads.map(round_chunk, range(0, count, size)))  # reading the results raises what a thread raised
     return arrays
 

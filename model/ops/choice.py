@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from pallasite.cpu_kernels import library
+from pallasite.cpu_kernels import library, machine
 from pallasite.model.attention import AttentionSpec
 from pallasite.model.errors import OptionError
 from pallasite.model.ops.cpu import CpuOps, PlainCpuOps
@@ -62,4 +62,4 @@ def _thread_count() -> int:
     asked = os.environ.get("PALLASITE_NUM_THREADS")
     if asked and not (asked.isdecimal() and 1 <= int(asked) <= 1024):
         raise OptionError(f"PALLASITE_NUM_THREADS is {asked!r}, but must be a whole number from 1 to 1024")
-    return int(asked) if asked else library.usable_cores()
+    return int(asked) if asked else machine.usable_cores()
