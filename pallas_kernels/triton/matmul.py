@@ -6,7 +6,7 @@ a handful of rows fills the narrow side of the instruction.
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,13 @@ from pallasite.pallas_kernels.triton import access
 from pallasite.pallas_kernels.triton.access import Mask, Ref, below, both
 from pallasite.pallas_kernels.weight_decoding import SHRINK, decode, decode_ptx, group_grid
 from pallasite.pallas_kernels.weight_layout import CHUNK, Format, KernelWeights, fields_in_word, has_row_scales
+
+
+class _Steps(NamedTuple):
+    """The steps along the inputs that one block sums."""
+
+    first: Any
+    length: int
 
 
 @partial(jax.jit, static_argnames=("format", "activation", "tile", "target"))
@@ -54,7 +61,7 @@ def matmul(
         def multiply() -> None:
             row_mask, output_mask = below(row, rows, tile.rows), below(output, outputs, tile.outputs)
             runs = [output + part * outputs for part in range(parts)]
-            share = (split * (steps // splits), steps // splits)
+            share = _Steps(first=split * (steps // splits), length=steps // splits)
             sums = _sums(x_ref, weight_refs, 0, row, row_mask, runs, output_mask, share, format, tile, target)
             if bias_ref is not None:
                 biases = [jnp.where(split == 0, access.load(bias_ref, (run,), output_mask), 0) for run in runs]
@@ -97,7 +104,8 @@ def grouped_matmul(
 
         @pl.when(start < end)
         def _() -> None:
-            output_mask, share = below(output, outputs, tile.outputs), (0, pl.cdiv(inputs, tile.depth))
+            output_mask = below(output, outputs, tile.outputs)
+            share = _Steps(first=0, length=pl.cdiv(inputs, tile.depth))
             [y] = _sums(x_ref, weight_refs, expert, row, row < end, [output], output_mask, share, format, tile, target)
             access.store(out_ref, (row[None], output[:, None]), y, both(_as_column(output_mask), (row < end)[None]))
 
@@ -141,16 +149,16 @@ def _sums(
     row_mask: Mask,
     runs: list[Int[Array, "outputs"]],
     output_mask: Mask,
-    share: tuple[Any, int],
+    share: _Steps,
     format: Format,
     tile: MatmulTile,
     target: Target,
 ) -> list[Float[Array, "outputs rows"]]:
-    """For each run of outputs, its products with the rows, over the steps from `share[0]` on, `share[1]` of them."""
+    """For each run of outputs, its products with the rows, over one share of the inputs."""
     inputs, dtype = x_ref.shape[1], x_ref.dtype
 
     def add_step(step: Array, sums: list[Array]) -> list[Array]:
-        at = share[0] + step
+        at = share.first + step
         blocks = [_blocks(weights, expert, at, run, output_mask, format, tile.depth, dtype, target) for run in runs]
         for same_inputs in zip(*blocks, strict=True):
             start, block = same_inputs[0]
@@ -161,7 +169,7 @@ def _sums(
             sums = [y + access.dot(block, x, 1) for y, (_, block) in zip(sums, same_inputs, strict=True)]
         return sums
 
-    sums = lax.fori_loop(0, share[1], add_step, [jnp.zeros((tile.outputs, tile.rows), jnp.float32) for _ in runs])
+    sums = lax.fori_loop(0, share.length, add_step, [jnp.zeros((tile.outputs, tile.rows), jnp.float32) for _ in runs])
     return [_scale_rows(y, weights, expert, run, output_mask, format, dtype) for y, run in zip(sums, runs, strict=True)]
 
 

@@ -26,27 +26,40 @@ class PagedOps(Ops):
 
 def flat_batch(runs: Sequence[tuple[int, int]], tokens: int, page_size: int, max_pages: int = 0) -> FlatBatch:
     """Sequences of (cached, new) tokens on shuffled pages, padded to a bucket. Page 0 belongs to none."""
-    needs = [-(-(cached + new) // page_size) for cached, new in runs]
-    free = iter(np.random.default_rng(tokens).permutation(sum(needs)) + 1)
+    page_counts = [-(-(cached + new) // page_size) for cached, new in runs]
+    free_pages = iter(np.random.default_rng(tokens).permutation(sum(page_counts)) + 1)
     sequences = max(min(tokens, 256), len(runs))
-    positions, owners, pages = np.zeros(tokens, np.int32), np.zeros(tokens, np.int32), np.full(tokens, -1, np.int32)
-    starts, lengths = np.zeros(sequences + 1, np.int32), np.zeros(sequences, np.int32)
-    table = np.zeros((sequences, max(max_pages, max(needs) + 1)), np.int32)
-    for sequence, ((cached, new), need) in enumerate(zip(runs, needs, strict=True)):
-        rows = slice(starts[sequence], starts[sequence] + new)
-        table[sequence, :need] = [next(free) for _ in range(need)]
-        positions[rows], owners[rows] = np.arange(cached, cached + new), sequence
-        pages[rows] = table[sequence, positions[rows] // page_size]
-        starts[sequence + 1 :], lengths[sequence] = rows.stop, cached + new
-    return FlatBatch(positions, owners, pages, starts, lengths, table)  # type: ignore[arg-type]
+    arrays: Any = {
+        "positions": np.zeros(tokens, np.int32),
+        "sequence_ids": np.zeros(tokens, np.int32),
+        "token_pages": np.full(tokens, -1, np.int32),
+        "query_starts": np.zeros(sequences + 1, np.int32),
+        "context_lengths": np.zeros(sequences, np.int32),
+        "page_table": np.zeros((sequences, max(max_pages, max(page_counts) + 1)), np.int32),
+    }
+    first_row = 0
+    for sequence, (cached, new) in enumerate(runs):
+        rows = slice(first_row, first_row + new)
+        positions = np.arange(cached, cached + new)
+        pages = np.array([next(free_pages) for _ in range(page_counts[sequence])], np.int32)
+        arrays["positions"][rows] = positions
+        arrays["sequence_ids"][rows] = sequence
+        arrays["token_pages"][rows] = pages[positions // page_size]
+        arrays["query_starts"][sequence + 1 :] = rows.stop
+        arrays["context_lengths"][sequence] = cached + new
+        arrays["page_table"][sequence, : len(pages)] = pages
+        first_row = rows.stop
+    return FlatBatch(**arrays)
 
 
 def attention_error(
     ops: Ops, spec: AttentionSpec, cache_dtype: str, runs: Sequence[tuple[int, int]], tokens: int, rotary: bool = True
 ) -> float:
     """The error of the output or of the pool, whichever is larger. Every slot that no token sees holds NaN."""
-    rng, batch = np.random.default_rng(len(runs)), flat_batch(runs, tokens, ops.page_size)
-    pages, live = _filled_pages(rng, batch, runs, spec, cache_dtype, ops.page_size), sum(new for _, new in runs)
+    rng = np.random.default_rng(len(runs))
+    batch = flat_batch(runs, tokens, ops.page_size)
+    pages = _filled_pages(rng, batch, runs, spec, cache_dtype, ops.page_size)
+    live = sum(new for _, new in runs)
     qkv = rng.standard_normal((2, tokens, (spec.heads + 2 * spec.kv_heads) * spec.head_size), np.float32) * 0.7
     qkv[:, live:] = np.nan
     # Quarter turns are exact, so both sides round a key to the same code and the pools can be compared.
@@ -82,7 +95,7 @@ def _filled_pages(
 
 def _contents(pages: KVPages) -> np.ndarray:
     """Keys and values as one row each, with NaN as zero."""
-    values = np.array([np.asarray(codes).astype(np.float32) for codes in pages[:2]])
+    values = np.array([np.asarray(codes).astype(np.float32) for codes in (pages.keys, pages.values)])
     if pages.key_scales is not None:
-        values *= np.array(pages[2:])[..., None]
+        values *= np.array([pages.key_scales, pages.value_scales])[..., None]
     return np.nan_to_num(values).reshape(2, -1)

@@ -11,7 +11,9 @@ from pallasite.model.ops.reference import Ops
 
 def norm_error(ops: Ops, width: int = 200, centered: bool = False) -> float:
     """Of the norm alone, and after adding two partial sums."""
-    (scale, bias, _), x, *parts = np.random.default_rng(width).normal(1, 1, (4, 3, width)).astype(np.float32)
+    rng = np.random.default_rng(width)
+    scale, bias = rng.normal(1, 1, (2, width)).astype(np.float32)
+    x, *parts = rng.normal(1, 1, (3, 3, width)).astype(np.float32)
 
     def run(ops: Ops, x: jax.Array, parts: jax.Array, scale: jax.Array, bias: jax.Array | None) -> jax.Array:
         rest = (scale, bias, 1e-5, centered, RowBatch.of(3))

@@ -1,5 +1,7 @@
 """Paged attention in plain XLA. Its loops run to the live context, so the pool's size costs nothing."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
@@ -12,6 +14,14 @@ KEYS_AT_ONCE = 256
 PREFILL_TILE = 128
 DECODES_AT_ONCE = 16
 MASKED = -1e30  # finite, so that a block with nothing visible gives no NaN
+
+
+class _RunningSoftmax(NamedTuple):
+    """Each row's softmax over the blocks of keys so far."""
+
+    peak: Float[Array, "tiles kv_heads group rows"]  # the largest score, which the other two are relative to
+    total: Float[Array, "tiles kv_heads group rows"]  # of the weights
+    weighted: Float[Array, "tiles kv_heads group rows head"]  # the sum of the values, by those weights
 
 
 def attention(
@@ -45,11 +55,13 @@ def attend(
     queries: Float[Array, "tokens heads head"], pages: KVPages, batch: FlatBatch, spec: AttentionSpec
 ) -> Float[Array, "tokens heads head"]:
     """Attend to pages that already hold this step's keys and values. Padding rows come out as zeros."""
-    tokens, lengths = len(queries), jnp.diff(batch.query_starts)
+    tokens = len(queries)
+    lengths = jnp.diff(batch.query_starts)
     out = jnp.zeros_like(queries)
     if tokens <= DECODES_AT_ONCE:
         return _attend_tiles(out, queries, pages, batch, spec, lengths, tile=1, at_once=tokens)
-    decodes, prefills = jnp.where(lengths == 1, 1, 0), jnp.where(lengths > 1, lengths, 0)
+    decodes = jnp.where(lengths == 1, 1, 0)
+    prefills = jnp.where(lengths > 1, lengths, 0)
     out = _attend_tiles(out, queries, pages, batch, spec, decodes, tile=1, at_once=DECODES_AT_ONCE)
     return _attend_tiles(out, queries, pages, batch, spec, prefills, tile=min(tokens, PREFILL_TILE), at_once=1)
 
@@ -105,8 +117,7 @@ def _online_softmax(
         block = block if scales is None else block.astype(jnp.float32) * scales[page_ids][..., None]
         return block.astype(dtype).swapaxes(1, 2).reshape(tiles, spec.kv_heads, span, spec.head_size)
 
-    def add_block(step: Int[Array, ""], carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        peak, total, weighted = carry
+    def add_block(step: Int[Array, ""], so_far: _RunningSoftmax) -> _RunningSoftmax:
         block = first_block + step
         page_ids = jnp.take_along_axis(table, block * pages_at_once + jnp.arange(pages_at_once), 1, mode="clip")
         key_positions = (block * span + jnp.arange(span))[:, None]
@@ -117,18 +128,19 @@ def _online_softmax(
         scores = jnp.einsum("trhgd,thkd->thgrk", grouped, keys, precision=precision, preferred_element_type=jnp.float32)
         scores = adjust_scores(scores, (key_positions - positions[..., None])[:, None, None], spec)
         scores = jnp.where(visible[:, None, None], scores, MASKED)
-        new_peak = jnp.maximum(peak, scores.max(-1))
-        decay = jnp.exp(peak - new_peak)
+        new_peak = jnp.maximum(so_far.peak, scores.max(-1))
+        decay = jnp.exp(so_far.peak - new_peak)
         weights = jnp.where(visible[:, None, None], jnp.exp(scores - new_peak[..., None]), 0)
         update = jnp.einsum(
             "thgrk,thkd->thgrd", weights.astype(dtype), values, precision=precision, preferred_element_type=jnp.float32
         )
-        return new_peak, total * decay + weights.sum(-1), weighted * decay[..., None] + update
+        total = so_far.total * decay + weights.sum(-1)
+        return _RunningSoftmax(new_peak, total, weighted=so_far.weighted * decay[..., None] + update)
 
     shape = (tiles, spec.kv_heads, spec.heads // spec.kv_heads, rows)
-    start = jnp.full(shape, MASKED), jnp.zeros(shape), jnp.zeros((*shape, spec.head_size))
-    _, total, weighted = lax.fori_loop(0, block_count, add_block, start)
-    return jnp.einsum("thgrd->trhgd", weighted / total[..., None]).reshape(queries.shape)
+    start = _RunningSoftmax(jnp.full(shape, MASKED), jnp.zeros(shape), jnp.zeros((*shape, spec.head_size)))
+    end = lax.fori_loop(0, block_count, add_block, start)
+    return jnp.einsum("thgrd->trhgd", end.weighted / end.total[..., None]).reshape(queries.shape)
 
 
 def adjust_scores(

@@ -47,10 +47,13 @@ def _scatter(
     update: Float[Array, "tokens kv_heads *head"],
 ) -> Shaped[Array, "pages kv_heads page *head"]:
     page_count, kv_heads, page_size = pool.shape[:3]
-    pages, offsets = jnp.where(batch.token_pages < 0, page_count, batch.token_pages), batch.positions % page_size
+    pages = jnp.where(batch.token_pages < 0, page_count, batch.token_pages)  # a write past the last page is dropped
+    offsets = batch.positions % page_size
     update = update.astype(code_type(pool)).view(pool.dtype)
     if len(update) * kv_heads == 1:  # XLA's CPU back end turns a one-row scatter into a copy of the pool
-        pages, offsets, update = jnp.append(pages, page_count), offsets.repeat(2), update.repeat(2, axis=0)
+        pages = jnp.append(pages, page_count)
+        offsets = offsets.repeat(2)
+        update = update.repeat(2, axis=0)
     # An index for each leading axis, and no reshape: otherwise XLA transposes or copies the pool.
     return pool.at[pages[:, None], jnp.arange(kv_heads), offsets[:, None]].set(update, mode="drop")
 
