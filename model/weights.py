@@ -103,13 +103,14 @@ class Loader:
 
     def _converted(self, name: Name, matrix: Matrix) -> Matrix:
         """A matrix that arrives quantized keeps its own format, since a second rounding would add to its error."""
-        if matrix.format.is_quantized:
+        wanted = self.formats.of(name)
+        if matrix.format.is_quantized or matrix.format == wanted:
             return matrix
-        return quantize(matrix, self.formats.of(name), self._importance(name, matrix))
+        return quantize(matrix, wanted, self._importance(name, matrix))
 
     def _importance(self, name: Name, matrix: Matrix) -> Importance:
         """In int8 the head makes about half of a model's error, so it is worth a search; beside int4 it is not."""
-        if self.formats.quantization != INT8.name or name.layer is not None or self.formats.of(name) != INT8:
+        if self.formats.quantization != INT8.name or name.layer is not None:
             return None
         if not isinstance(matrix.values, np.ndarray):  # random weights, which may be mere shapes
             return None
