@@ -7,12 +7,12 @@ import weakref
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any, Self
 
-from pallasite.llm import LLM
-from pallasite.runtime.admission import Prompt
+from pallasite.llm import open_engine
 from pallasite.runtime.chat_template import Message
 from pallasite.runtime.options import DEFAULT_MODEL
 from pallasite.runtime.outputs import CompletionOutput, RequestOutput
-from pallasite.runtime.request import Request
+from pallasite.runtime.requests.prompts import Prompt
+from pallasite.runtime.requests.request import Request
 from pallasite.runtime.sampling_params import SamplingParams
 from pallasite.runtime.tokenizer import Tokenizer
 from pallasite.sharding import private_apis
@@ -26,7 +26,7 @@ class AsyncLLM:
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
         self.model = os.fspath(model) if isinstance(model, os.PathLike) else model
-        steps = StepThread(LLM(model, **options)._engine)
+        steps = StepThread(open_engine(model, options))
         self._open_steps: StepThread | None = steps
         self._stop = weakref.finalize(self, steps.stop, CLOSED)
         private_apis.before_threads_shut_down(self._stop)
@@ -46,8 +46,8 @@ class AsyncLLM:
         request = await self._request(prompt, sampling_params)
         async with contextlib.aclosing(self.steps.run([request], streamed=True)) as news:
             async for pieces in news:
-                for _, piece in pieces:
-                    yield piece
+                for piece in pieces:
+                    yield piece.output
 
     async def warm_up(self) -> None:
         """Compile every bucket now, so that no request waits for a compilation."""
@@ -55,7 +55,7 @@ class AsyncLLM:
         self.steps.raise_if_unavailable()
 
     def get_tokenizer(self) -> Tokenizer:
-        return self.steps.engine.admission.tokenizer
+        return self.steps.engine.tokenizer
 
     def close(self) -> None:
         """Fail the requests in progress, and give back the memory of the weights and the cache."""
@@ -81,5 +81,4 @@ class AsyncLLM:
 
     def _admit(self, prompt: Any, params: SamplingParams | None) -> Request:
         engine = self.steps.engine
-        single = engine.admission.conversation(prompt) if isinstance(prompt, list | tuple) else prompt
-        return engine.request(single, SamplingParams() if params is None else params)
+        return engine.make_request(engine.prompts.text_or_chat(prompt), SamplingParams() if params is None else params)

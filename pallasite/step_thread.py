@@ -1,4 +1,4 @@
-"""The thread that steps an engine on behalf of event loops. It sleeps while there is nothing to do."""
+"""The thread that drives an engine on behalf of event loops. It sleeps while there is nothing to do."""
 
 import asyncio
 import logging
@@ -11,15 +11,15 @@ from functools import partial
 from typing import NamedTuple, Protocol
 
 from pallasite.model.errors import PallasiteError
-from pallasite.runtime.engine import Engine
+from pallasite.runtime.driver import Driver
+from pallasite.runtime.engine import Engine, EngineStats
 from pallasite.runtime.execution import forks
 from pallasite.runtime.outputs import CompletionOutput
-from pallasite.runtime.request import Reader, Request, Sample
+from pallasite.runtime.requests.output_processor import CompletionUpdate
+from pallasite.runtime.requests.request import Request
 from pallasite.runtime.sampling_params import SamplingParams
 
 logger = logging.getLogger("pallasite")
-
-Piece = tuple[int, CompletionOutput]  # with its sample's place among all those that were submitted together
 
 
 class Unavailable(PallasiteError):
@@ -29,34 +29,46 @@ class Unavailable(PallasiteError):
 class Observer(Protocol):
     """Called on the step thread, between steps."""
 
-    def advanced(self, request: Request, sample: Sample) -> None: ...
+    def advanced(self, update: CompletionUpdate) -> None: ...
 
     def ended(self, request: Request, failed: bool) -> None: ...
 
 
+class Piece(NamedTuple):
+    choice: int  # its sequence's place among all those that were submitted together
+    output: CompletionOutput
+
+
 class Load(NamedTuple):
-    running: int = 0
-    waiting: int = 0
-    pool_share: float = 0.0
-    taken: int = 0  # sequences that the thread has ever taken from its inbox
+    """One value, so that other threads never see its parts from different moments."""
+
+    stats: EngineStats
+    num_added: int  # sequences that the thread had ever given the engine by then
 
 
-class Ticket:
+class Submission:
     """Requests that were submitted together, and end together if one fails."""
 
     def __init__(self, requests: list[Request], streamed: bool) -> None:
-        self.requests, self.loop = requests, asyncio.get_running_loop()
-        self.places = {sample: place for place, sample in enumerate(s for each in requests for s in each.samples)}
-        self.readers = {request: Reader(request) for request in requests if streamed}
-        self.unfinished = len(self.places)
+        self.requests = requests
+        self.streamed = streamed
+        self.event_loop = asyncio.get_running_loop()
+        completions = [completion for request in requests for completion in request.completions]
+        self.choices = {completion: place for place, completion in enumerate(completions)}
+        self.num_unfinished = len(completions)
         # Only the event loop touches these.
         self.unread: list[Piece] = []
         self.error: Exception | None = None
-        self.ended, self.changed = False, asyncio.Event()
+        self.ended = False
+        self.changed = asyncio.Event()
 
-    def receive(self, pieces: list[Piece], ended: bool, error: Exception | None) -> None:
-        self.unread += pieces
-        self.ended, self.error = ended, error
+    def receive(self, piece: Piece) -> None:
+        self.unread.append(piece)
+        self.changed.set()
+
+    def end(self, error: Exception | None) -> None:
+        self.ended = True
+        self.error = error
         self.changed.set()
 
 
@@ -64,40 +76,44 @@ class StepThread:
     """Only this thread touches running requests. It never waits for a reader, and wakes each event loop once a step."""
 
     def __init__(self, engine: Engine) -> None:
-        self.engine, self.load = engine, Load()
+        self.engine = engine
+        self.load = Load(EngineStats(), num_added=0)
         self.observers: list[Observer] = []
         self.recovering = False
         self.fault: str | None = None  # why no request can run any more
-        self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()  # safe even in a finalizer
-        self._submitted, self._taken, self._submitting = 0, 0, threading.RLock()
-        self._owners: dict[Sample, tuple[Ticket, Request]] = {}
-        self._mail: defaultdict[asyncio.AbstractEventLoop, list[Callable[[], None]]] = defaultdict(list)
-        self._aborted = self._stopping = False
+        self._driver = Driver(engine)
+        self._jobs: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()  # safe even in a finalizer
+        self._posting = threading.RLock()
+        self._num_submitted = 0
+        self._num_added = 0
+        self._submission_of: dict[Request, Submission] = {}
+        self._callbacks: defaultdict[asyncio.AbstractEventLoop, list[Callable[[], None]]] = defaultdict(list)
+        self._stopping = False
         self._thread = threading.Thread(target=self._run, name="pallasite-steps", daemon=True)
         self._thread.start()
 
     @property
-    def waiting(self) -> int:
+    def num_waiting(self) -> int:
         """Sequences that were submitted and do not run yet."""
         load = self.load
-        return load.waiting + self._submitted - load.taken
+        return load.stats.num_waiting + self._num_submitted - load.num_added
 
     async def run(self, requests: list[Request], streamed: bool) -> AsyncGenerator[list[Piece], None]:
         """Run requests to their end, and if `streamed`, yield all that is new each time. Closing it aborts them."""
-        ticket = Ticket(requests, streamed)
-        self._post(partial(self._admit, ticket), len(ticket.places))
+        submission = Submission(requests, streamed)
+        self._post(partial(self._add, submission), len(submission.choices))
         try:
-            while ticket.unread or not ticket.ended:
-                await ticket.changed.wait()
-                ticket.changed.clear()
-                pieces, ticket.unread = ticket.unread, []
+            while submission.unread or not submission.ended:
+                await submission.changed.wait()
+                submission.changed.clear()
+                pieces, submission.unread = submission.unread, []
                 if pieces:
                     yield pieces
         finally:
-            if not ticket.ended:
-                self._inbox.put(partial(self._end, ticket))
-        if ticket.error:
-            raise ticket.error
+            if not submission.ended:
+                self._jobs.put(partial(self._end, submission))
+        if submission.error:
+            raise submission.error
 
     async def finish(self, requests: list[Request]) -> None:
         async for _ in self.run(requests, streamed=False):
@@ -124,29 +140,32 @@ class StepThread:
         """Fail what still runs, and close the engine."""
         if forks.is_forked_child():  # the thread runs only in the parent
             return
-        with self._submitting:
+        with self._posting:
             self.fault = reason
-            self._inbox.put(self._stop)
+            self._jobs.put(self._stop)
         if wait and threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _post(self, job: Callable[[], object], sequences: int = 0) -> None:
+    def _post(self, job: Callable[[], object], num_sequences: int = 0) -> None:
         forks.refuse_forked_child()  # before the lock, which a thread of the parent may have held
-        with self._submitting:  # so that nothing is posted after the thread's last job
+        with self._posting:  # so that nothing is posted after the thread's last job
             self.raise_if_unavailable()
-            self._submitted += sequences
-            self._inbox.put(job)
+            self._num_submitted += num_sequences
+            self._jobs.put(job)
 
     def _run(self) -> None:
         while not self._stopping:
-            if not self._owners and not self._aborted:
-                self._inbox.get()()
-            for _ in range(self._inbox.qsize()):
-                self._inbox.get()()
-            if self._owners or self._aborted:
+            if not self._should_step():
+                self._jobs.get()()
+            for _ in range(self._jobs.qsize()):
+                self._jobs.get()()
+            if self._should_step():
                 self._step_or_recover()
-            self._send_mail()
+            self._wake_event_loops()
         self.engine.close()
+
+    def _should_step(self) -> bool:
+        return self._driver.has_work and not self.fault
 
     def _step_or_recover(self) -> None:
         try:
@@ -155,33 +174,25 @@ class StepThread:
             logger.exception("A step failed. Its requests get an error, and the engine starts over.")
             self.recovering = True
             self._end_all(RuntimeError(f"a step failed ({type(error).__name__}); send the request again"))
-            self._send_mail()
+            self._wake_event_loops()
             self._warm_up()
             self.recovering = False
 
     def _step(self) -> None:
-        self._aborted = False
-        touched: defaultdict[Ticket, dict[Request, None]] = defaultdict(dict)
-        errors: dict[Ticket, Exception] = {}
-        for sample in filter(self._owners.__contains__, self.engine.step()):
-            ticket, request = self._owners[sample]
-            touched[ticket][request] = None
-            ticket.unfinished -= bool(sample.finish_reason)
-            if sample.error:
-                errors[ticket] = sample.error
-            for observer in self.observers:
-                observer.advanced(request, sample)
-        for ticket, requests in touched.items():
-            if ticket.readers and ticket not in errors:
-                pieces = [
-                    (ticket.places[request.samples[piece.index]], piece)
-                    for request in requests
-                    for piece in ticket.readers[request].read()
-                ]
-                self._mail[ticket.loop].append(partial(ticket.receive, pieces, False, None))
-            if ticket in errors or not ticket.unfinished:
-                self._end(ticket, errors.get(ticket))
-        self._measure()
+        for update in self._driver.step():
+            if submission := self._submission_of.get(update.request):  # else another of its sequences has just failed
+                self._pass_on(update, submission)
+        self._measure_load()
+
+    def _pass_on(self, update: CompletionUpdate, submission: Submission) -> None:
+        for observer in self.observers:
+            observer.advanced(update)
+        if update.piece:
+            piece = Piece(submission.choices[update.completion], update.piece)
+            self._callbacks[submission.event_loop].append(partial(submission.receive, piece))
+        submission.num_unfinished -= update.finished
+        if update.error or not submission.num_unfinished:
+            self._end(submission, update.error)
 
     def _warm_up(self) -> None:
         """Compile every bucket, and see that a request can really run."""
@@ -189,60 +200,61 @@ class StepThread:
             return
         try:
             self.engine.warm_up()
-            if not self._owners:  # else their own steps will show it
-                probe = self.engine.request({"prompt_token_ids": [0]}, SamplingParams(max_tokens=0, seed=0))
-                self.engine.add([probe])
-                while not probe.finished:
-                    self.engine.step()
-            self._measure()
+            if not self._submission_of:  # else their own steps will show it
+                self._run_trial_request()
+            self._measure_load()
         except BaseException as error:
             logger.exception("The engine cannot run.")
             self.fault = f"the engine cannot run ({type(error).__name__}; the log has the cause); restart it"
             self._end_all(Unavailable(self.fault))
 
-    def _measure(self) -> None:
-        scheduler = self.engine.loop.scheduler
-        pool = scheduler.paging.pool
-        self.load = Load(len(scheduler.running), len(scheduler.waiting), 1 - pool.available / pool.size, self._taken)
+    def _run_trial_request(self) -> None:
+        """Only a failing step counts. A token that makes the model overflow fails its own request alone."""
+        with Driver(self.engine) as driver:
+            driver.add([self.engine.make_request({"prompt_token_ids": [0]}, SamplingParams(max_tokens=0, seed=0))])
+            while driver.has_work:
+                driver.step()
 
-    def _admit(self, ticket: Ticket) -> None:
-        self._taken += len(ticket.places)
-        self._owners |= {sample: (ticket, request) for request in ticket.requests for sample in request.samples}
+    def _measure_load(self) -> None:
+        self.load = Load(self.engine.stats, self._num_added)
+
+    def _add(self, submission: Submission) -> None:
+        self._num_added += len(submission.choices)
+        self._submission_of |= dict.fromkeys(submission.requests, submission)
         if self.fault:
-            self._end(ticket, Unavailable(self.fault))
+            self._end(submission, Unavailable(self.fault))
         else:
-            self.engine.add(ticket.requests)
+            self._driver.add(submission.requests, submission.streamed)
 
-    def _end(self, ticket: Ticket, error: Exception | None = None) -> None:
-        if not [owner for sample in ticket.places if (owner := self._owners.pop(sample, None))]:
+    def _end(self, submission: Submission, error: Exception | None = None) -> None:
+        if submission.requests[0] not in self._submission_of:
             return  # it ended while its cancellation was on the way
-        if ticket.unfinished:
-            self.engine.abort(ticket.requests)
-            self._aborted = not self.fault  # its pages come back only at the next step
-        for observer in self.observers:
-            for request in ticket.requests:
+        self._driver.abort(submission.requests)
+        for request in submission.requests:
+            del self._submission_of[request]
+            for observer in self.observers:
                 observer.ended(request, failed=error is not None)
-        self._mail[ticket.loop].append(partial(ticket.receive, [], True, error))
+        self._callbacks[submission.event_loop].append(partial(submission.end, error))
 
     def _end_all(self, error: Exception) -> None:
-        for ticket in {ticket for ticket, _ in self._owners.values()}:
-            self._end(ticket, error)
-        self.load, self._aborted = Load(taken=self._taken), False
+        for submission in set(self._submission_of.values()):
+            self._end(submission, error)
+        self.load = Load(EngineStats(), self._num_added)
 
     def _stop(self) -> None:
         self._stopping = True
         self._end_all(Unavailable(self.fault))
 
-    def _send_mail(self) -> None:
-        while self._mail:
-            loop, letters = self._mail.popitem()
+    def _wake_event_loops(self) -> None:
+        while self._callbacks:
+            event_loop, callbacks = self._callbacks.popitem()
             try:
-                loop.call_soon_threadsafe(_deliver, letters)
-            except RuntimeError:  # the loop has closed, so nobody is left to read
-                for ticket in {ticket for ticket, _ in self._owners.values() if ticket.loop is loop}:
-                    self._end(ticket)
+                event_loop.call_soon_threadsafe(_call_each, callbacks)
+            except RuntimeError:  # the event loop has closed, so nobody is left to read
+                for submission in {each for each in self._submission_of.values() if each.event_loop is event_loop}:
+                    self._end(submission)
 
 
-def _deliver(letters: list[Callable[[], None]]) -> None:
-    for letter in letters:
-        letter()
+def _call_each(callbacks: list[Callable[[], None]]) -> None:
+    for callback in callbacks:
+        callback()

@@ -1,86 +1,100 @@
-"""The continuous-batching loop: plan a step, queue it, and take in the results of an earlier one."""
+"""The continuous-batching loop: plan a step, queue it on the devices, and take in the results of an earlier one."""
 
 import time
 from collections import deque
+from collections.abc import Set
 from typing import NamedTuple
 
 from pallasite.model.loaded import Model
-from pallasite.runtime.paging import Paging
-from pallasite.runtime.probes import Kept
-from pallasite.runtime.request import Sample
-from pallasite.runtime.runner import Results, Runner
-from pallasite.runtime.scheduler import Chunk, Scheduler
-from pallasite.runtime.speculation import Speculator
+from pallasite.runtime.cache.manager import CacheManager
+from pallasite.runtime.execution.model_runner import ModelRunner, Step
+from pallasite.runtime.features.feature import Feature
+from pallasite.runtime.scheduling.scheduler import Scheduler
+from pallasite.runtime.scheduling.sequence import Sequence
+from pallasite.runtime.scheduling.updates import SequenceUpdate, accept_tokens
 
 
-class Flight(NamedTuple):
-    """A step that is queued on the devices."""
-
-    chunks: list[Chunk[Sample]]
-    results: Results
-    kept: Kept | None
+class QueuedStep(NamedTuple):
+    step: Step
+    features: list[Feature]  # those that take part in it
 
 
 class Loop:
-    """A scheduler and a runner that agree on what is in the pool. The host stays ahead of the devices."""
+    """The host plans step N + 1 while the devices run step N, unless a feature needs step N's tokens first."""
 
-    def __init__(self, runner: Runner, speculator: Speculator | None = None) -> None:
-        programs, stages = runner.programs, len(runner.programs.model.stages)
-        paging = Paging(programs.sizes.pages, programs.geometry)
-        self.scheduler: Scheduler[Sample] = Scheduler(paging, programs.sizes.slots, stages)
-        self.runner, self.speculator = runner, speculator
-        self._flights: deque[Flight] = deque()
-        self._lead = max(stages - 1, 1)  # steps in flight while the next is planned
+    def __init__(self, runner: ModelRunner, features: list[Feature]) -> None:
+        programs = runner.programs
+        num_stages = len(programs.model.stages)
+        cache = CacheManager(programs.capacity.num_pages, programs.geometry)
+        self.scheduler = Scheduler(cache, programs.capacity.num_slots, num_stages)
+        self.runner = runner
+        self.features = features
+        self.queued: deque[QueuedStep] = deque()
+        self._steps_ahead = max(num_stages - 1, 1)  # enough to keep every pipeline stage busy
 
-    def step(self) -> list[Sample]:
-        """Returns the samples that have news."""
-        updated = []
-        if self.speculator and (lengths := self.speculator.draft_lengths(self.scheduler.running)):
-            updated += self._settle()  # a draft continues from the very last token
-            self.speculator.propose({sample: count for sample, count in lengths.items() if sample.slot is not None})
-        plan = self.scheduler.plan(pipelined=not (self.speculator and lengths))
-        kept = self.runner.forward(plan)
-        if any(
-            chunk.sequence.grammar and chunk.positions.stop > len(chunk.sequence.token_ids) for chunk in plan.chunks
-        ):
-            updated += self._settle()  # so does a mask, which is then built while the blocks run
-        self._flights.append(Flight(plan.chunks, self.runner.choose(plan), kept))
-        # After drafts, the next plan depends on how many were right.
-        updated += self._settle(leave=0 if any(chunk.drafts for chunk in plan.chunks) else self._lead)
-        return list(dict.fromkeys(updated))
+    def step(self) -> list[SequenceUpdate]:
+        updates = []
 
-    def remove(self, samples: set[Sample]) -> None:
-        self.scheduler.remove(samples)
-        if self.speculator:
-            self.speculator.forget(samples)
+        waiting_features = [each for each in self.features if each.waits_before_planning(self.scheduler.running)]
+        if waiting_features:
+            updates += self._collect()
+        for feature in self.features:
+            feature.before_planning()
+        plan = self.scheduler.plan(pipelined=not waiting_features)
+        step = Step(plan)
+        features = [feature for feature in self.features if feature.takes_part_in(plan)]
+
+        for feature in features:
+            feature.before_forward(step)
+        self.runner.forward(step)
+
+        if any(feature.waits_before_sampling(plan) for feature in features):
+            updates += self._collect()
+        for feature in features:
+            feature.before_sampling(step)
+        self.runner.sample(step)
+
+        self.queued.append(QueuedStep(step, features))
+        waits = any(feature.waits_after_sampling(plan) for feature in features)
+        return updates + self._collect(leave_queued=0 if waits else self._steps_ahead)
+
+    def finish(self, sequences: Set[Sequence]) -> None:
+        """Free their slots and pages. What queued steps still compute for them is dropped."""
+        for sequence in sequences:
+            sequence.finished = True
+        self.scheduler.remove(sequences)
+        for feature in self.features:
+            feature.forget(sequences)
 
     def use_weights(self, model: Model) -> None:
         self.runner.worker.use_weights(model)
-        self.scheduler.forget_cache()
+        self.scheduler.reset_cache()
 
     def warm_up(self) -> None:
         self.runner.warm_up()
-        if self.speculator:
-            self.speculator.warm_up()
+        for feature in self.features:
+            feature.warm_up()
 
-    def _settle(self, leave: int = 0) -> list[Sample]:
-        """Wait for the oldest steps in flight, and hand their results to their samples."""
-        updated = []
-        while len(self._flights) > leave:
-            updated += self._land(self._flights.popleft())
-        return updated
+    def _collect(self, leave_queued: int = 0) -> list[SequenceUpdate]:
+        """Wait for the oldest queued steps, and hand their tokens to their sequences."""
+        updates = []
+        while len(self.queued) > leave_queued:
+            updates += self._collect_step(*self.queued.popleft())
+        return updates
 
-    def _land(self, flight: Flight) -> list[Sample]:
-        rows, now, updated = iter(self.runner.collect(flight.results)), time.perf_counter(), []
-        if flight.kept:
-            flight.kept.deliver([(chunk.sequence.probe, chunk.positions) for chunk in flight.chunks])
-        for sample, _, outputs, drafts in flight.chunks:
-            own = [next(rows) for _ in outputs]
-            if own and not sample.finish_reason:  # else it stopped while this step was already queued
-                accepted = sample.accept_rows(outputs, own, drafts, now)
-                if drafts and self.speculator:
-                    self.scheduler.paging.rewind(sample)
-                    self.speculator.observe(sample, len(drafts), accepted)
-                updated.append(sample)
-        self.remove({sample for sample in updated if sample.finish_reason})
-        return updated
+    def _collect_step(self, step: Step, features: list[Feature]) -> list[SequenceUpdate]:
+        sampled = self.runner.collect(step)
+        now = time.perf_counter()
+        updates = []
+        for chunk in step.plan.chunks:
+            if chunk.sequence.finished:
+                continue
+            update = accept_tokens(chunk, sampled[chunk.logits_rows], now)
+            if chunk.draft_token_ids:
+                self.scheduler.rewind(chunk.sequence)
+            for feature in features:
+                update = feature.amend(update, chunk, step)
+            updates.append(update)
+        if finished := {update.sequence for update in updates if update.finish_reason}:
+            self.finish(finished)
+        return updates

@@ -10,8 +10,8 @@ import psutil
 from pallasite.cpu_kernels import machine
 from pallasite.model.errors import OptionError
 from pallasite.model.loaded import Model
+from pallasite.runtime.execution.programs import MAX_LOGITS_ROWS, geometry_of
 from pallasite.runtime.options import EngineOptions
-from pallasite.runtime.programs import MOST_LOGIT_ROWS, geometry_of
 from pallasite.sharding import private_apis
 
 CPU_POOL_BYTES = 2 << 30
@@ -51,7 +51,7 @@ def working_bytes(model: Model, tokens: int, slots: int, length: int) -> int:
     """A generous bound on what a step needs on each device, beside the weights and the pool."""
     config = model.device_config
     activations = tokens * (4 * config.mlp_width + 12 * config.width)
-    sampling = min(tokens, MOST_LOGIT_ROWS) * (6 * model.config.vocab_size + 3 * length) + 2 * slots * length
+    sampling = min(tokens, MAX_LOGITS_ROWS) * (6 * model.config.vocab_size + 3 * length) + 2 * slots * length
     expanded_matrix = max(config.vocab_size, 2 * config.mlp_width) * config.width // 2
     return 4 * (activations + sampling + expanded_matrix) + (256 << 20)
 
@@ -79,14 +79,14 @@ def _pages_on(
         default, advice = int(free * 0.98), "raise gpu_memory_utilization"  # the rest is lost between allocations
     asked, geometry = options.kv_cache_memory_bytes, geometry_of(model, tokens)
     page = sum(page_bytes(*resident) for resident in residents)
-    least = page * geometry.most_pages(1)
+    least = page * geometry.peak_pages(1)
     if asked and asked > free:
         raise OptionError(f"kv_cache_memory_bytes is {asked:,}, but only {max(free, 0):,} bytes are free; lower it")
     if asked and asked < least:
         raise OptionError(f"kv_cache_memory_bytes is {asked:,}, but this model needs at least {least:,}; raise it")
     if not asked and default < least:
         raise OptionError(f"the weights leave no memory for the KV cache; set quantization, or {advice}")
-    pages = asked // page if asked else min(default // page, options.max_num_seqs * geometry.most_pages(length))
+    pages = asked // page if asked else min(default // page, options.max_num_seqs * geometry.peak_pages(length))
     if device.platform != "gpu":
         return pages
     from pallasite.model.ops.gpu_ops import addressable  # Pallas is slow to import

@@ -12,6 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from pallasite import LLM, SamplingParams
+from pallasite.llm import engine_of
+from pallasite.runtime.driver import Driver
 
 ROUNDS = 7
 RANDOM = np.random.default_rng()
@@ -25,18 +27,19 @@ def decoding(
     llm: LLM, count: int, context: int = 32, steps: int = 32, waiting: int = 0, **settings: float
 ) -> np.ndarray:
     """Seconds a step, by the clock and of this thread's processor time, once `count` sequences are all decoding."""
-    engine, params = llm._engine, SamplingParams(**{"temperature": 0, "ignore_eos": True} | settings)
+    engine, params = engine_of(llm), SamplingParams(**{"temperature": 0, "ignore_eos": True} | settings)
     params.max_tokens = steps + count + 8
-    requests = [engine.request(prompt, params) for prompt in prompts_of(count, context) + prompts_of(waiting, 8)]
-    engine.add(requests)
-    while requests[count - 1].samples[0].generated < 3:
-        engine.step()
+    requests = [engine.make_request(prompt, params) for prompt in prompts_of(count, context) + prompts_of(waiting, 8)]
+    driver = Driver(engine)
+    driver.add(requests)
+    while requests[count - 1].num_generated_tokens < 3:
+        driver.step()
     start = time.perf_counter(), time.thread_time()
     for _ in range(steps):
-        engine.step()
+        driver.step()
     seconds = np.subtract((time.perf_counter(), time.thread_time()), start) / steps
-    engine.abort(requests)
-    engine.step()
+    driver.abort_all()
+    driver.step()
     return seconds
 
 

@@ -4,8 +4,9 @@ import tiny
 
 from pallasite import SamplingParams
 from pallasite.runtime.detokenizer import Detokenizer
-from pallasite.runtime.request import Reader
-from pallasite.runtime.sampler import Sampled
+from pallasite.runtime.sampling.results import SampledToken
+from pallasite.runtime.scheduling.plan import Chunk
+from pallasite.runtime.scheduling.updates import accept_tokens
 from pallasite.runtime.tokenizer import Tokenizer
 
 
@@ -35,11 +36,13 @@ def pieces_of(tokenizer, prompt, tokens):
 
 def streamed(llm, answer, **settings):
     """The pieces and the final output of a request whose model says `answer`, a byte at a time."""
-    request = llm._engine.request("x", SamplingParams(**{"max_tokens": len(answer), **settings}))
-    sample, reader, pieces = request.samples[0], Reader(request), []
-    for token in answer:
-        if not sample.finish_reason:
-            sample.accept(len(sample.token_ids) - 1, Sampled(token, 0, 0.0, []), 1.0)
-            pieces += [piece.text for piece in reader.read()]
-    assert reader.done and "".join(pieces) == sample.output().text
-    return pieces, sample.output()
+    request = llm._engine.make_request("x", SamplingParams(**{"max_tokens": len(answer), **settings}))
+    [completion], pieces = request.completions, []
+    for position, token in enumerate(answer, len(request.prompt_token_ids) - 1):
+        if not completion.finish_reason:
+            positions = range(position, position + 1)
+            chunk = Chunk(completion.sequence, positions, positions, [], 0, 0)
+            completion.apply(accept_tokens(chunk, [SampledToken(token)], 1.0))
+            pieces.append(completion.next_piece().text)
+    assert request.finished and "".join(pieces) == completion.output().text
+    return pieces, completion.output()

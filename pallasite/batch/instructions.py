@@ -15,8 +15,8 @@ from pallasite.model.errors import OptionError, RequestError
 from pallasite.protocol import ApiError, prepare
 from pallasite.protocol.bodies import CompletionBody, Sampling
 from pallasite.protocol.settings import completion_params
-from pallasite.runtime.admission import Admission, Prompt
-from pallasite.runtime.request import Request
+from pallasite.runtime.requests.prompts import Prompt, PromptReader
+from pallasite.runtime.requests.request import Request
 from pallasite.runtime.sampling_params import NO_SEED, SamplingParams
 from pallasite.runtime.structured_params import StructuredOutputsParams
 
@@ -63,8 +63,8 @@ class Instructions:
     def check_model(self, engine: "Engine") -> None:
         """A mistake in the job's own settings would fail every line."""
         params = dataclasses.replace(self.sampling, n=1, seed=0)
-        engine.request({"prompt_token_ids": [0]}, params, "even the shortest prompt")
-        if (self.chat or self.system) and not engine.admission.tokenizer.has_chat_template:
+        engine.make_request({"prompt_token_ids": [0]}, params, "even the shortest prompt")
+        if (self.chat or self.system) and not engine.tokenizer.has_chat_template:
             raise OptionError("--chat and --system need a chat template; leave them out, or choose an instruct model")
 
     def work(self, engine: "Engine", entry: Entry) -> Work:
@@ -85,7 +85,7 @@ class Instructions:
         if own.get("seed", NO_SEED) == NO_SEED:
             own["seed"] = self._seed_of(entry)
         params = dataclasses.replace(self.sampling, **own)
-        request = engine.request(self._prompt(engine.admission, fields), params)
+        request = engine.make_request(self._prompt(engine.prompts, fields), params)
         return self._once_finished(entry, [request], lambda: records.simple_record(entry, request.output()))
 
     def _openai(self, engine: "Engine", entry: Entry) -> Work:
@@ -112,7 +112,7 @@ class Instructions:
 
         return Work(requests, record)
 
-    def _prompt(self, admission: Admission, fields: Mapping[str, Any]) -> Prompt:
+    def _prompt(self, reader: PromptReader, fields: Mapping[str, Any]) -> Prompt:
         variables = fields.get("chat_template_kwargs")
         if isinstance(thinking := fields.get("enable_thinking"), bool) and isinstance(variables, Mapping | None):
             variables = {"enable_thinking": thinking, **(variables or {})}
@@ -121,13 +121,13 @@ class Instructions:
             case {"messages": _} if "prompt" in fields or "prompt_token_ids" in fields:
                 raise RequestError("the line has both messages and a prompt; keep one, or rename the other")
             case {"messages": [{"role": "system"}, *_] as messages}:
-                return admission.conversation(messages, variables=variables)
+                return reader.chat(messages, variables=variables)
             case {"messages": [_, *_] as messages}:
-                return admission.conversation([*opening, *messages], variables=variables)
+                return reader.chat([*opening, *messages], variables=variables)
             case {"prompt_token_ids": list(ids)}:
                 return {"prompt_token_ids": ids}
             case {"prompt": str(text)} if self.chat or self.system:
-                return admission.conversation([*opening, {"role": "user", "content": text}], variables=variables)
+                return reader.chat([*opening, {"role": "user", "content": text}], variables=variables)
             case {"prompt": str(text)}:
                 return text
         raise RequestError("the line needs a prompt (a string), messages (a list of them) or prompt_token_ids (a list)")

@@ -15,8 +15,9 @@ from pallasite.batch.json_lines import PROMPT_FIELDS
 from pallasite.batch.tables import SETTING_KINDS
 from pallasite.batch.window import answer
 from pallasite.cpu_kernels.machine import usable_cores
-from pallasite.llm import LLM
+from pallasite.llm import open_engine
 from pallasite.model.errors import RequestError
+from pallasite.runtime.engine import Engine
 from pallasite.runtime.options import DEFAULT_MODEL
 from pallasite.runtime.sampling_params import SamplingParams
 
@@ -39,8 +40,8 @@ class RayEngine:
     ) -> None:
         params = SamplingParams() if sampling_params is None else sampling_params
         self._instructions = Instructions("simple", params, options.get("seed"), chat, system)
-        self._llm = load_in_actor(model, options)
-        self._instructions.check_model(self._llm._engine)
+        self._engine = load_in_actor(model, options)
+        self._instructions.check_model(self._engine)
         self._on_error: dict[str, Any] = dict(ON_ERROR)
         if params.n > 1 or params.logprobs is not None:
             self._on_error["outputs"] = []
@@ -53,20 +54,20 @@ class RayEngine:
         names = sorted(batch.keys() & READ_COLUMNS)
         rows = zip(*(batch[name] for name in names), strict=True)
         entries = (_entry(line, dict(zip(names, row, strict=True))) for line, row in enumerate(rows, 1))
-        steps = answer(self._llm._engine, self._instructions, entries)
+        steps = answer(self._engine, self._instructions, entries)
         records = [json.loads(record.data) for record in sorted(each for step in steps for each in step.records)]
         added = {name: [blank if r["error"] else r[name] for r in records] for name, blank in self._on_error.items()}
         added["error"] = [record["error"]["message"] if record["error"] else "" for record in records]
         return {f"input_{name}" if name in added else name: column for name, column in batch.items()} | added
 
 
-def load_in_actor(model: str | os.PathLike[str], options: Mapping[str, Any]) -> LLM:
+def load_in_actor(model: str | os.PathLike[str], options: Mapping[str, Any]) -> Engine:
     """The CPU kernels would take every core of a node that several actors share."""
     ray = sys.modules.get("ray")
     if ray and ray.is_initialized() and ray.get_runtime_context().get_actor_id():
         cpus = int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1))
         os.environ.setdefault("PALLASITE_NUM_THREADS", str(max(1, min(cpus, usable_cores()))))
-    return LLM(model, **options)
+    return open_engine(model, options)
 
 
 def _entry(line: int, row: dict[str, Any]) -> Entry:

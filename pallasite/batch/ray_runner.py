@@ -21,8 +21,8 @@ from pallasite.batch.ray_cluster import connected, replica_resources
 from pallasite.batch.ray_engine import load_in_actor
 from pallasite.batch.runners import Answers, JobRunner, ModelDigests
 from pallasite.batch.window import JobProgress, answer
-from pallasite.llm import LLM
 from pallasite.model.errors import CheckpointError, OptionError, PallasiteError
+from pallasite.runtime.engine import Engine
 
 CHUNKS_AT_ONCE = 4  # on each replica, so that new chunks fill the engine while the last answers of others trail off
 MIN_CHUNK = 64  # entries; otherwise a chunk has one for each of the engine's slots
@@ -77,7 +77,7 @@ class _Replica:
     def __init__(self, runner: JobRunner, digests: ModelDigests, instructions: Instructions, attempts: Any) -> None:
         self._runner, self._digests, self._instructions = runner, digests, instructions
         self._attempts, self._loading = attempts, threading.Lock()
-        self._llm: LLM | None = None
+        self._engine: Engine | None = None
 
     def __call__(self, table: pyarrow.Table) -> pyarrow.Table:
         try:
@@ -87,21 +87,21 @@ class _Replica:
                     f"replicas died {MAX_ATTEMPTS} times on lines {entries[0].line:,} to {entries[-1].line:,}, perhaps "
                     "for lack of memory; run the job again with fewer replicas or a lower kv_cache_memory_bytes"
                 )
-            steps = answer(self._loaded()._engine, self._instructions, entries)
+            steps = answer(self._loaded(), self._instructions, entries)
             return _packed([record for step in steps for record in step.records])
         except PallasiteError as error:  # as a value, it reaches the user without Ray's tracebacks around it
             return _packed(error)
 
-    def _loaded(self) -> LLM:
+    def _loaded(self) -> Engine:
         """On first use, so that a death while loading counts as an attempt."""
         with self._loading:
-            if self._llm is None:
+            if self._engine is None:
                 self._check_is_the_jobs_model(self._runner.digests)
-                llm = load_in_actor(self._runner.name, dataclasses.asdict(self._runner.options))
-                self._check_is_the_jobs_model(ModelDigests.of_loaded(llm))  # its files may have changed meanwhile
-                self._instructions.check_model(llm._engine)
-                self._llm = llm
-            return self._llm
+                engine = load_in_actor(self._runner.name, dataclasses.asdict(self._runner.options))
+                self._check_is_the_jobs_model(ModelDigests.of_loaded(engine))  # its files may have changed meanwhile
+                self._instructions.check_model(engine)
+                self._engine = engine
+            return self._engine
 
     def _check_is_the_jobs_model(self, digests: ModelDigests) -> None:
         if digests != self._digests:

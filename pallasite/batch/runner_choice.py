@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from pallasite.batch.runners import BorrowedRunner, JobRunner
-from pallasite.llm import LLM
+from pallasite.llm import LLM, engine_of
 from pallasite.model.errors import OptionError
 from pallasite.runtime.declared import is_whole
 from pallasite.runtime.options import EngineOptions
@@ -20,7 +20,8 @@ def choose_runner(model: Any, options: dict[str, Any], ray: str | None, replicas
             raise OptionError(
                 f"{given[0]} cannot apply to an LLM that is already loaded; give the model's name instead"
             )
-        return BorrowedRunner(model._name, model._engine.options, model)
+        engine = engine_of(model)
+        return BorrowedRunner(engine.name, engine.options, engine)
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
         raise OptionError(f"model is {model!r}, but must be a hub id, a folder or an LLM")
     if unknown := options.keys() - {field.name for field in dataclasses.fields(EngineOptions)}:

@@ -13,10 +13,11 @@ import jax
 from pallasite.batch.entries import Entry
 from pallasite.batch.instructions import Instructions
 from pallasite.batch.window import JobProgress, answer
-from pallasite.llm import LLM
+from pallasite.llm import open_engine
 from pallasite.model.checkpoints.snapshot import FolderSnapshot
 from pallasite.model.errors import CheckpointError
 from pallasite.model.hub import find_folder
+from pallasite.runtime.engine import Engine
 from pallasite.runtime.options import EngineOptions
 
 Answers = Generator[JobProgress, None, None]
@@ -27,8 +28,7 @@ class ModelDigests(NamedTuple):
     named_templates: str
 
     @classmethod
-    def of_loaded(cls, llm: LLM) -> "ModelDigests":
-        engine = llm._engine
+    def of_loaded(cls, engine: Engine) -> "ModelDigests":
         snapshot = engine.blueprint.snapshot
         digest = snapshot.model_digest
         for name in sorted(engine.updated_tensors, key=repr):  # these are no longer the files' weights
@@ -52,24 +52,24 @@ class JobRunner:
 
     def answer(self, instructions: Instructions, entries: Iterable[Entry], count: int) -> Answers:
         """The first `JobProgress` is empty, and tells that the work begins."""
-        with self.open() as llm:
-            if ModelDigests.of_loaded(llm) != self.digests:
+        with self.open() as engine:
+            if ModelDigests.of_loaded(engine) != self.digests:
                 raise CheckpointError(f"{self.name} changed while the job was starting; run the job again")
-            instructions.check_model(llm._engine)
+            instructions.check_model(engine)
             yield JobProgress([])
-            yield from answer(llm._engine, instructions, entries)
+            yield from answer(engine, instructions, entries)
 
-    def open(self) -> contextlib.AbstractContextManager[LLM]:
-        return LLM(self.name, **dataclasses.asdict(self.options))
+    def open(self) -> contextlib.AbstractContextManager[Engine]:
+        return contextlib.closing(open_engine(self.name, dataclasses.asdict(self.options)))
 
 
 @dataclass(frozen=True)
 class BorrowedRunner(JobRunner):
-    llm: LLM
+    engine: Engine
 
     @functools.cached_property
     def digests(self) -> ModelDigests:
-        return ModelDigests.of_loaded(self.llm)
+        return ModelDigests.of_loaded(self.engine)
 
-    def open(self) -> contextlib.AbstractContextManager[LLM]:
-        return contextlib.nullcontext(self.llm)
+    def open(self) -> contextlib.AbstractContextManager[Engine]:
+        return contextlib.nullcontext(self.engine)

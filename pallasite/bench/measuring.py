@@ -16,6 +16,7 @@ from pallasite.runtime.options import EngineOptions
 
 if TYPE_CHECKING:
     from pallasite.llm import LLM
+    from pallasite.runtime.engine import Engine
 
 VERSION = 1  # of the report
 Report = dict[str, Any]
@@ -23,11 +24,14 @@ Report = dict[str, Any]
 
 def benchmark(llm: "LLM", **settings: Any) -> Report:
     """Measure a loaded model. The keywords are the flags of `pallasite bench`, and the result is its JSON."""
+    from pallasite.llm import engine_of  # it imports JAX, which measuring a server does not need
+
     known = [field.name for field in dataclasses.fields(BenchSettings)]
     if unknown := settings.keys() - known:
         raise OptionError(f"benchmark has no setting {min(unknown)!r}; it takes {', '.join(known)}")
     chosen = BenchSettings(**settings)
-    return measure_engine(llm, llm._name, chosen, workloads_of(chosen, llm._engine.options))
+    engine = engine_of(llm)
+    return measure_engine(engine, engine.name, chosen, workloads_of(chosen, engine.options))
 
 
 def workloads_of(settings: BenchSettings, options: EngineOptions) -> list[Workload]:
@@ -48,12 +52,11 @@ def workloads_of(settings: BenchSettings, options: EngineOptions) -> list[Worklo
     return list(workloads.values())
 
 
-def measure_engine(llm: "LLM", name: str, settings: BenchSettings, workloads: list[Workload]) -> Report:
+def measure_engine(engine: "Engine", name: str, settings: BenchSettings, workloads: list[Workload]) -> Report:
     from pallasite.bench.in_process import EngineTarget
     from pallasite.plan.footprint import Footprint
     from pallasite.plan.peaks import peaks_of
 
-    engine = llm._engine
     model, options, device = engine.model, engine.options, engine.devices[0]
     card = card_named(settings.hardware) if settings.hardware else card_of_kind(device.device_kind)
     if card and card.platform != device.platform:
@@ -66,8 +69,7 @@ def measure_engine(llm: "LLM", name: str, settings: BenchSettings, workloads: li
         except RequestError as error:
             advice = "" if workload.size else " (here, with input_tokens, output_tokens and length_spread)"
             raise RequestError(f"{error}{advice}") from None
-    step_tokens = engine.loop.scheduler.paging.geometry.token_budget
-    footprint = Footprint(model.config, model.ops, model.formats, model.cache_dtype, step_tokens)
+    footprint = Footprint(model.config, model.ops, model.formats, model.cache_dtype, engine.max_step_tokens)
     series.limits = footprint, peaks_of(card or device, footprint) * series.devices
     engine.warm_up()
     target.run([drawn_job(1, 2)])

@@ -31,9 +31,9 @@ def probe(engine: Engine, batch_size: int, context: int) -> dict[str, float]:
     target.run([drawn_job(context - decoded, 1)] * batch_size, salt)
     batch = target.run([drawn_job(context - decoded, decoded)] * batch_size, salt)
     seconds = statistics.median(gap for trace in batch for gap in np.diff(trace.token_times))
-    step_tokens = engine.loop.scheduler.paging.geometry.token_budget  # a larger batch takes turns
+    tokens_a_step = min(batch_size, engine.max_step_tokens)  # a larger batch takes turns
     return {
         "time_to_first_token": statistics.median(trace.token_times[0] - trace.due for trace in alone),
         "time_per_output_token": float(seconds),
-        "output_tokens_per_second": min(batch_size, step_tokens) / float(seconds),
+        "output_tokens_per_second": tokens_a_step / float(seconds),
     }

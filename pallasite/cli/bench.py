@@ -9,7 +9,6 @@ from typing import Annotated
 
 import typer
 
-import pallasite
 from pallasite.bench.measuring import Report, measure_engine, measure_server, workloads_of
 from pallasite.bench.settings import BenchSettings
 from pallasite.bench.tables import as_text
@@ -59,6 +58,7 @@ def bench(
 def _measure_here(model: str, settings: BenchSettings, options: EngineOptions) -> Report:
     workloads = workloads_of(settings, options)  # a bad file is refused before the model loads
 
+    from pallasite.llm import open_engine
     from pallasite.plan.sources import found, is_built_in, runnable
 
     with contextlib.ExitStack() as stack:
@@ -67,8 +67,10 @@ def _measure_here(model: str, settings: BenchSettings, options: EngineOptions) -
             source, options = stack.enter_context(
                 runnable(stack.enter_context(found(model, options.revision)), options)
             )
-        llm = stack.enter_context(pallasite.LLM(source, **dataclasses.asdict(options)))
-        return measure_engine(llm, model + " (random weights)" * (options.load_format == "dummy"), settings, workloads)
+        engine = stack.enter_context(contextlib.closing(open_engine(source, dataclasses.asdict(options))))
+        return measure_engine(
+            engine, model + " (random weights)" * (options.load_format == "dummy"), settings, workloads
+        )
 
 
 def _refuse_unused(settings: BenchSettings, options: EngineOptions) -> None:

@@ -1,12 +1,12 @@
 """`pallasite plan`: will a model fit, how fast can it run, and at what cost."""
 
+import contextlib
 import dataclasses
 import json
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-import pallasite
 from pallasite.model.errors import OptionError
 from pallasite.model.sizes import CONFIGS
 from pallasite.plan.hardware import HARDWARE_NAMES, LOCAL, PRICE, card_named
@@ -86,6 +86,7 @@ def _obstacle(deployment: "Deployment", answer: dict[str, Any], insist: bool) ->
 
 def _measure(deployment: "Deployment", answer: dict[str, Any], price: float | None) -> dict[str, float]:
     from pallasite.bench.probe import probe
+    from pallasite.llm import open_engine
     from pallasite.plan.roofline import cost_per_million
     from pallasite.plan.sources import runnable
 
@@ -95,9 +96,9 @@ def _measure(deployment: "Deployment", answer: dict[str, Any], price: float | No
         sizes["kv_cache_memory_bytes"] = max(deployment.cache_bytes_a_device(batch_size, context))
     with (
         runnable(deployment.blueprint, dataclasses.replace(deployment.options, **sizes)) as (folder, options),
-        pallasite.LLM(folder, **dataclasses.asdict(options)) as llm,
+        contextlib.closing(open_engine(folder, dataclasses.asdict(options))) as engine,
     ):
-        measured = probe(llm._engine, batch_size, context)
+        measured = probe(engine, batch_size, context)
     if price:
         hourly = price * deployment.priced_devices
         measured["cost_per_million_output_tokens"] = cost_per_million(hourly, measured["output_tokens_per_second"])

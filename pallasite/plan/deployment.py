@@ -19,8 +19,8 @@ from pallasite.plan.hardware import Card, Link, card_of_kind
 from pallasite.plan.peaks import peaks_of
 from pallasite.plan.roofline import Peaks, Work
 from pallasite.runtime import memory
+from pallasite.runtime.execution.programs import geometry_of
 from pallasite.runtime.options import MOST_SEQUENCES, EngineOptions
-from pallasite.runtime.programs import geometry_of
 from pallasite.sharding.collectives import TensorAxis
 
 ALL_REDUCES_A_LAYER = 2  # after the mixer, and after the feed-forward
@@ -155,7 +155,7 @@ class Deployment:
         return ALL_REDUCES_A_LAYER * len(config.layers) * all_reduce + (len(self.stages) - 1) * link.send_seconds(size)
 
     def _pages_a_sequence(self, context: int) -> int:
-        return geometry_of(self._model, self.whole.step_tokens).most_pages(context)
+        return geometry_of(self._model, self.whole.step_tokens).peak_pages(context)
 
     def _pool_pages(self, places: int, context: int) -> int:
         options = EngineOptions(max_num_seqs=places, gpu_memory_utilization=1)  # `memory_bytes` has taken the share

@@ -4,70 +4,93 @@ import reprlib
 import time
 import uuid
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pallasite.model.errors import RequestError
 from pallasite.protocol import settings
 from pallasite.protocol.bodies import ChatBody, CompletionBody
 from pallasite.protocol.choices import ChatChoice, Choice, TextChoice
 from pallasite.protocol.errors import ApiError
-from pallasite.runtime.request import Request
+from pallasite.runtime.requests.request import Request
 
 if TYPE_CHECKING:
     from pallasite.runtime.engine import Engine
 
 COMPLETIONS_URL, CHAT_URL = "/v1/completions", "/v1/chat/completions"
-INPUT_FIELDS = {COMPLETIONS_URL: "prompt", CHAT_URL: "messages"}
 # Each of the n choices repeats its prompt's logprobs at no cost in steps, so nothing else bounds the response.
 MAX_REPEATED_LOGPROBS = 100_000
 
 
-class Call:
-    """Add its `requests` to the engine. Once they have finished, `response` is the answer."""
+class Endpoint(NamedTuple):
+    """What differs between the endpoints that generate."""
 
-    def __init__(self, body: CompletionBody | ChatBody, model: str, requests: list[Request]) -> None:
-        self.body, self.requests = body, requests
-        self._chat, self.echoes = isinstance(body, ChatBody), isinstance(body, CompletionBody) and body.echo
-        self.has_logprobs = requests[0].samples[0].params.logprobs is not None
-        self._model, self._created = model, int(time.time())
-        self.id = f"{'chatcmpl' if self._chat else 'cmpl'}-{uuid.uuid4().hex}"
+    body: type[CompletionBody] | type[ChatBody]
+    input_field: str
+    choice: type[Choice]
+    id_prefix: str
+    response_object: str
+    chunk_object: str
+
+
+ENDPOINTS = {
+    COMPLETIONS_URL: Endpoint(CompletionBody, "prompt", TextChoice, "cmpl", "text_completion", "text_completion"),
+    CHAT_URL: Endpoint(ChatBody, "messages", ChatChoice, "chatcmpl", "chat.completion", "chat.completion.chunk"),
+}
+
+
+class Call:
+    """Run its `requests`. Once they have finished, `response` is the answer."""
+
+    def __init__(
+        self, endpoint: Endpoint, body: CompletionBody | ChatBody, model: str, requests: list[Request]
+    ) -> None:
+        self.id = f"{endpoint.id_prefix}-{uuid.uuid4().hex}"
+        self.body = body
+        self.requests = requests
+        self.echoes = isinstance(body, CompletionBody) and body.echo
+        self.has_logprobs = requests[0].params.logprobs is not None
+        self._endpoint = endpoint
+        self._model = model
+        self._created = int(time.time())
 
     def response(self) -> dict[str, Any]:
         """Raises an `ApiError` if a request failed while it ran."""
-        samples = [sample for request in self.requests for sample in request.samples]
-        if error := next((sample.error for sample in samples if sample.error), None):
-            raise ApiError.of(error)
-        choices = [choice.write(sample.output()) for choice, sample in zip(self.choices(False), samples, strict=True)]
-        usage = self.usage(sum(sample.generated for sample in samples))
-        return self.envelope(False) | {"choices": choices, "usage": usage}
+        for request in self.requests:
+            if request.error:
+                raise ApiError.of(request.error)
+        outputs = [completion.output() for request in self.requests for completion in request.completions]
+        choices = [choice.write(output) for choice, output in zip(self.choices(streamed=False), outputs, strict=True)]
+        usage = self.usage(sum(request.num_generated_tokens for request in self.requests))
+        return self.envelope(streamed=False) | {"choices": choices, "usage": usage}
 
     def envelope(self, streamed: bool) -> dict[str, Any]:
-        kind = "text_completion" if not self._chat else "chat.completion.chunk" if streamed else "chat.completion"
+        kind = self._endpoint.chunk_object if streamed else self._endpoint.response_object
         return {"id": self.id, "object": kind, "created": self._created, "model": self._model}
 
     def choices(self, streamed: bool) -> list[Choice]:
-        kind = ChatChoice if self._chat else TextChoice
-        owners = [request for request in self.requests for _ in request.samples]
-        return [kind(index, request, self.echoes, streamed) for index, request in enumerate(owners)]
+        owners = [request for request in self.requests for _ in request.completions]
+        return [self._endpoint.choice(index, request, self.echoes, streamed) for index, request in enumerate(owners)]
 
     def usage(self, generated: int) -> dict[str, Any]:
         read = sum(len(request.prompt_token_ids) for request in self.requests)
-        cached = sum(request.samples[0].cached_tokens or 0 for request in self.requests)
+        cached = sum(request.num_cached_tokens for request in self.requests)
         counts = {"prompt_tokens": read, "completion_tokens": generated, "total_tokens": read + generated}
         return counts | {"prompt_tokens_details": {"cached_tokens": cached}}
 
 
 def prepare(engine: "Engine", url: str, body: Any, model_names: Sequence[str] | None) -> Call:
     """Check a body and tokenize it, or raise an `ApiError`. With `model_names=None`, any model name is accepted."""
-    if url not in (COMPLETIONS_URL, CHAT_URL):
-        raise ApiError(f"the url {reprlib.repr(url)} is not supported; use {COMPLETIONS_URL} or {CHAT_URL}", 404, "url")
-    for other, field in INPUT_FIELDS.items():
-        if other != url and isinstance(body, dict) and body.get(field):
-            raise ApiError(f"{url} takes {INPUT_FIELDS[url]}, not {field}; send this to {other}", param=field)
-    checked = ChatBody.read(body) if url == CHAT_URL else CompletionBody.read(body)
+    if not isinstance(url, str) or url not in ENDPOINTS:
+        raise ApiError(f"the url {reprlib.repr(url)} is not supported; use {' or '.join(ENDPOINTS)}", 404, "url")
+    endpoint = ENDPOINTS[url]
+    for other_url, other in ENDPOINTS.items():
+        field = other.input_field
+        if field != endpoint.input_field and isinstance(body, dict) and body.get(field):
+            raise ApiError(f"{url} takes {endpoint.input_field}, not {field}; send this to {other_url}", param=field)
+    checked = endpoint.body.read(body)
     model = settings.model_name(checked.model, model_names)
     try:
-        return Call(checked, model, _requests(engine, checked))
+        return Call(endpoint, checked, model, _requests(engine, checked))
     except RequestError as error:
         raise ApiError(str(error), param=_body_field(checked, error.param)) from None
 
@@ -86,10 +109,12 @@ def _body_field(body: CompletionBody | ChatBody, setting: str | None) -> str | N
 def _requests(engine: "Engine", body: CompletionBody | ChatBody) -> list[Request]:
     if isinstance(body, ChatBody):
         params = settings.chat_params(body)
-        return [engine.request(settings.chat_prompt(engine.admission, body.messages, body), params, "the conversation")]
-    params, prompts = settings.completion_params(body), settings.completion_prompts(engine.admission, body)
+        return [
+            engine.make_request(settings.chat_prompt(engine.prompts, body.messages, body), params, "the conversation")
+        ]
+    params, prompts = settings.completion_params(body), settings.completion_prompts(engine.prompts, body)
     names = ["the prompt"] if len(prompts) == 1 else [f"prompt {index}" for index in range(len(prompts))]
-    requests = [engine.request(prompt, params, name) for prompt, name in zip(prompts, names, strict=True)]
+    requests = [engine.make_request(prompt, params, name) for prompt, name in zip(prompts, names, strict=True)]
     if params.prompt_logprobs is not None:
         repeats = (body.n - 1) * (params.prompt_logprobs + 1) * sum(len(each.prompt_token_ids) for each in requests)
         if repeats > MAX_REPEATED_LOGPROBS:

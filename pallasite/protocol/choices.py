@@ -4,7 +4,7 @@ from typing import Any
 
 from pallasite.protocol import logprobs
 from pallasite.runtime.outputs import CompletionOutput
-from pallasite.runtime.request import Request
+from pallasite.runtime.requests.request import Request
 
 
 class Choice:
@@ -12,7 +12,7 @@ class Choice:
 
     def __init__(self, index: int, request: Request, echo: bool, streamed: bool) -> None:
         self._index, self._request, self._echo, self._streamed = index, request, echo, streamed
-        self._params, self._tokenizer = request.samples[0].params, request.samples[0].tokenizer
+        self._params, self._tokenizer = request.params, request.tokenizer
         self._begun, self._offset = False, 0
 
     def write(self, piece: CompletionOutput) -> dict[str, Any]:
@@ -39,7 +39,7 @@ class TextChoice(Choice):
         prompt = self._prompt_text() if echoed else ""
         if piece.logprobs is None:
             return {"text": prompt + piece.text, "logprobs": None}
-        token_ids, steps = (request.prompt_token_ids, request.samples[0].prompt_logprobs) if echoed else ([], [])
+        token_ids, steps = (request.prompt_token_ids, request.prompt_logprobs or []) if echoed else ([], [])
         offsets = logprobs.prompt_offsets(tokenizer, token_ids, prompt)
         self._offset += len(prompt)
         for token in piece.token_ids:

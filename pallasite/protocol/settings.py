@@ -6,7 +6,7 @@ from typing import Any
 
 from pallasite.protocol.bodies import ChatBody, CompletionBody, GenerationBody, Message, Sampling, Templating
 from pallasite.protocol.errors import ApiError
-from pallasite.runtime.admission import Admission, Prompt
+from pallasite.runtime.requests.prompts import Prompt, PromptReader
 from pallasite.runtime.sampling_params import SamplingParams
 from pallasite.runtime.structured_params import StructuredOutputsParams
 
@@ -20,7 +20,7 @@ def model_name(asked: str | None, served: Sequence[str] | None) -> str:
     return asked or (served[0] if served else "")
 
 
-def completion_prompts(admission: Admission, body: CompletionBody) -> list[Prompt]:
+def completion_prompts(reader: PromptReader, body: CompletionBody) -> list[Prompt]:
     prompts: Any = body.prompt
     if isinstance(prompts, str) or (isinstance(prompts, list) and prompts and type(prompts[0]) is int):
         prompts = [prompts]
@@ -34,17 +34,17 @@ def completion_prompts(admission: Admission, body: CompletionBody) -> list[Promp
         return [{"prompt_token_ids": token_ids} for token_ids in prompts]
     if body.add_special_tokens:
         return prompts
-    return [{"prompt": text, "prompt_token_ids": admission.encode(text, "a prompt", False)} for text in prompts]
+    return [{"prompt": text, "prompt_token_ids": reader.encode(text, "a prompt", False)} for text in prompts]
 
 
-def chat_prompt(admission: Admission, messages: list[Message], body: Templating, must_fit: bool = True) -> Prompt:
+def chat_prompt(reader: PromptReader, messages: list[Message], body: Templating, must_fit: bool = True) -> Prompt:
     variables = dict(body.chat_template_kwargs)
     if body.continue_final_message:
         variables["continue_final_message"] = True
     if body.enable_thinking is not None:
         variables.setdefault("enable_thinking", body.enable_thinking)
     conversation = [message.for_template() for message in messages]
-    return admission.conversation(conversation, body.add_generation_prompt, variables, must_fit)
+    return reader.chat(conversation, body.add_generation_prompt, variables, must_fit)
 
 
 def completion_params(body: CompletionBody) -> SamplingParams:

@@ -15,9 +15,9 @@ def tokenize(engine: "Engine", body: Any, model_names: Sequence[str] | None) -> 
     checked = TokenizeBody.read(body)
     settings.model_name(checked.model, model_names)
     if checked.prompt is not None and checked.messages is None:
-        tokens = engine.admission.encode(checked.prompt, "the prompt", checked.add_special_tokens, must_fit=False)
+        tokens = engine.prompts.encode(checked.prompt, "the prompt", checked.add_special_tokens, must_fit=False)
     elif checked.prompt is None and checked.messages:
-        prompt: Any = settings.chat_prompt(engine.admission, checked.messages, checked, must_fit=False)
+        prompt: Any = settings.chat_prompt(engine.prompts, checked.messages, checked, must_fit=False)
         tokens = prompt["prompt_token_ids"]
     else:
         raise ApiError("give either prompt or messages", param="prompt")
@@ -32,4 +32,4 @@ def detokenize(engine: "Engine", body: Any, model_names: Sequence[str] | None) -
     for token in checked.tokens:
         if not 0 <= token < size:
             raise ApiError(f"tokens has the id {token}, but ids run from 0 to {size - 1:,}", param="tokens")
-    return {"prompt": engine.admission.tokenizer.decode(checked.tokens)}
+    return {"prompt": engine.tokenizer.decode(checked.tokens)}

@@ -3,7 +3,9 @@
 import jax.monitoring
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from pallasite.runtime.request import Request, Sample
+from pallasite.runtime.requests.completion import Completion
+from pallasite.runtime.requests.output_processor import CompletionUpdate
+from pallasite.runtime.requests.request import Request
 from pallasite.step_thread import StepThread
 
 SECONDS = [float(f"{digit}e{power}") for power in range(-3, 3) for digit in (1, 1.5, 2, 3, 5, 7)]
@@ -34,9 +36,13 @@ class Metrics:
             return Histogram(f"pallasite_{name}", help, buckets=buckets, registry=registry)
 
         for name, help, read in (
-            ("num_requests_running", "Sequences in the batch.", lambda: steps.load.running),
-            ("num_requests_waiting", "Sequences in the queue.", lambda: steps.waiting),
-            ("kv_cache_usage_perc", "Share of the pool that sequences hold, to 1.", lambda: steps.load.pool_share),
+            ("num_requests_running", "Sequences in the batch.", lambda: steps.load.stats.num_running),
+            ("num_requests_waiting", "Sequences in the queue.", lambda: steps.num_waiting),
+            (
+                "kv_cache_usage_perc",
+                "Share of the pool in use, up to 1.",
+                lambda: steps.load.stats.kv_cache_usage,
+            ),
         ):
             Gauge(f"pallasite_{name}", help, registry=registry).set_function(read)
         self._first_token = histogram("time_to_first_token_seconds", "From a call's arrival to a first token.")
@@ -50,30 +56,32 @@ class Metrics:
         self._preemptions = counter("num_preemptions", "Times that a sequence gave up its pages.")
         self._finished = counter("sequences_finished", "By stop, length, abort or error.", "finished_reason")
         self.errors = counter("http_errors", "Error responses.", "status")
-        self._seen: dict[Sample, tuple[float, int]] = {}  # when its last token came, and how many it had then
+        self._last_token_times: dict[Completion, float] = {}
 
-    def advanced(self, request: Request, sample: Sample) -> None:
-        if not sample.last_token_time:  # only its prompt was scored so far
+    def advanced(self, update: CompletionUpdate) -> None:
+        if update.error:
             return
-        then, count = self._seen.get(sample, (0.0, 0))
-        self._seen[sample] = sample.last_token_time, sample.generated
-        self._generated.inc(sample.generated - count)
-        if then:
-            self._between_tokens.observe(sample.last_token_time - then)
+        request, completion = update.request, update.completion
+        previous_time = self._last_token_times.get(completion)
+        self._last_token_times[completion] = update.time
+        self._generated.inc(update.num_new_tokens)
+        if previous_time is not None:
+            self._between_tokens.observe(update.time - previous_time)
             return
-        self._first_token.observe(sample.first_token_time - request.arrival_time)
-        if sample.index == 0:
-            self._prompt_tokens.inc(sample.prompt_length)
-            self._prefix_hits.inc(sample.cached_tokens or 0)
+        self._first_token.observe(update.time - request.arrival_time)
+        if completion is request.completions[0]:
+            self._prompt_tokens.inc(len(request.prompt_token_ids))
+            self._prefix_hits.inc(request.num_cached_tokens)
 
     def ended(self, request: Request, failed: bool) -> None:
-        reasons = [sample.finish_reason or ("error" if failed else "abort") for sample in request.samples]
-        for sample, reason in zip(request.samples, reasons, strict=True):
-            self._seen.pop(sample, None)
+        completions = request.completions
+        reasons = [completion.finish_reason or ("error" if failed else "abort") for completion in completions]
+        for completion, reason in zip(completions, reasons, strict=True):
+            self._last_token_times.pop(completion, None)
             self._finished.labels(reason).inc()
-            self._preemptions.inc(sample.preemptions)
+            self._preemptions.inc(completion.sequence.num_preemptions)
             if reason in ("stop", "length"):
-                self._output_length.observe(sample.generated)
+                self._output_length.observe(len(completion.token_ids))
         if set(reasons) <= {"stop", "length"}:
             self._prompt_length.observe(len(request.prompt_token_ids))
-            self._latency.observe(max(sample.last_token_time for sample in request.samples) - request.arrival_time)
+            self._latency.observe(max(each.last_token_time for each in completions) - request.arrival_time)

@@ -86,7 +86,7 @@ class Service:
     async def generate(self, url: str, data: bytes) -> Response:
         arrival = time.perf_counter()
         self.steps.raise_if_unavailable()
-        if self.steps.waiting + self._being_read >= self._max_queue:
+        if self.steps.num_waiting + self._being_read >= self._max_queue:
             raise ApiError(f"the queue is full, at {self._max_queue:,} sequences; try again shortly", 429)
         caller = Caller()
         self._being_read += 1
@@ -144,7 +144,7 @@ class Service:
     def _rehearse(self) -> None:
         """Build what the first template, grammar or split character would, at the cost of everyone's time."""
         engine, message = self.steps.engine, {"role": "user", "content": "\U0010fffd"}
-        tokenizer = engine.admission.tokenizer
+        tokenizer = engine.tokenizer
         for token in tokenizer.encode(message["content"]):
             tokenizer.token_bytes(token)
         body = {"max_tokens": 0, "seed": 0, "response_format": {"type": "json_object"}}

@@ -1,1 +1,1 @@
-"""Running steps on devices: their input, compiled programs, workers and memory."""
+"""Running a plan on the devices: the step's input, its compiled programs, the workers, and memory."""

@@ -25,8 +25,9 @@ from pallasite.model.sizes import CONFIGS
 from pallasite.model.weights import WeightFormats
 from pallasite.plan.hardware import CARDS
 from pallasite.runtime import memory
-from pallasite.runtime.programs import Programs, Sizes
-from pallasite.runtime.sampler import Demand
+from pallasite.runtime.execution.program_keys import Forward, Sample
+from pallasite.runtime.execution.programs import Capacity, Programs
+from pallasite.runtime.sampling.rows import SamplerLevel
 
 FORMATS = ("16-bit", "int8", "fp8", "int4")
 CACHES = {"int8": "int8", "fp8": "fp8"}  # 8-bit weights are compiled with the like cache, to cover both at once
@@ -70,9 +71,9 @@ def compile_case(case: Case, layers: int) -> tuple[list[str], list[str]]:
             if case.whole
             else POOL_ARRAY_BYTES // page_bytes
         )
-        programs = Programs(model, Sizes(pages, 256, 2048, context), model.config.vocab_size)
-        steps = {f"forward {tokens}": partial(programs.forward, 0, tokens) for tokens in case.buckets}
-        steps["choose 1"] = partial(programs.choose, 0, 1, Demand.PLAIN)
+        programs = Programs(model, Capacity(pages, 256, 2048, context), model.config.vocab_size)
+        steps = {f"forward {tokens}": partial(programs.lower, Forward(tokens)) for tokens in case.buckets}
+        steps["sample 1"] = partial(programs.lower, Sample(1, SamplerLevel.PLAIN))
         lines = [
             f"\n{case.devices} x {case.card} {case.model} {case.format}: {model.ops.describe()}, "
             f"{model.ops.dtype} activations, {model.cache_dtype} cache, "

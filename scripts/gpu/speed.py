@@ -11,6 +11,7 @@ from workers import Job, allocate_as_users_do, turn
 
 from pallasite import LLM, SamplingParams
 from pallasite.plan.hardware import card_of_kind
+from pallasite.runtime.execution.program_keys import Forward, Sample
 
 BYTES_A_WEIGHT = {None: 2, "int8": 1, "fp8": 1, "int4": 0.65}
 SPARE_GIGABYTES = 7.5  # for the pool and the working space
@@ -64,9 +65,9 @@ def start_engine(config: Config, work: Workload, options: dict[str, Any]) -> tup
         llm = LLM(write_folder(config), load_format="dummy", enable_prefix_caching=False, **limits, **options)
         loaded = time.perf_counter()
         buckets = {work.prefill, *work.batches, *(batch * work.prompt_for(batch) for batch in work.batches)}
-        runner = llm._engine.loop.runner
-        choices = [("choose", batch, runner.programs.demands[0]) for batch in work.batches]
-        runner.worker.compile(*(("forward", tokens) for tokens in buckets), *choices)
+        runner = llm._engine._loop.runner
+        samplers = [Sample(batch, runner.programs.sampler_levels[0]) for batch in work.batches]
+        runner.worker.compile([*map(Forward, buckets), *samplers])
         return llm, {"load_seconds": round(loaded - start), "compile_seconds": round(time.perf_counter() - loaded)}
 
 

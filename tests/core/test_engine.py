@@ -13,21 +13,22 @@ from tiny import random_prompt
 
 from pallasite import LLM, OptionError, PallasiteError, RequestError, SamplingParams
 from pallasite.runtime import memory
-from pallasite.runtime.runner import Runner
+from pallasite.runtime.execution.model_runner import ModelRunner
+from pallasite.runtime.execution.program_keys import Forward
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
 ENDLESS = SamplingParams(temperature=0, ignore_eos=True)
 
 
 def scheduler_of(llm):
-    return llm._engine.loop.scheduler
+    return llm._engine._loop.scheduler
 
 
 def assert_idle_and_usable(llm):
     assert len(llm.generate("still here", GREEDY)[0].outputs[0].token_ids) == 8
     scheduler = scheduler_of(llm)
     assert not scheduler.running and not scheduler.waiting
-    assert scheduler.paging.pool.available == scheduler.paging.pool.size
+    assert scheduler.cache.pool.num_free == scheduler.cache.pool.num_pages
 
 
 @pytest.fixture(scope="module")
@@ -152,8 +153,8 @@ def test_samples_share_the_pages_of_their_prompt(tiny_folder, caching):
     llm = LLM(tiny_folder, enable_prefix_caching=caching, max_num_batched_tokens=64, max_num_seqs=64)
     stream = llm.stream(random_prompt(330), SamplingParams(n=8, max_tokens=20, ignore_eos=True))
     next(piece for piece in stream if piece.index == 7)
-    pool = scheduler_of(llm).paging.pool
-    assert pool.size - pool.available == 10 + 8
+    pool = scheduler_of(llm).cache.pool
+    assert pool.num_pages - pool.num_free == 10 + 8
 
 
 def test_a_stream_dropped_half_read_frees_its_pages(llm):
@@ -169,13 +170,13 @@ def test_ctrl_c_in_the_middle_of_a_step_leaves_the_engine_usable(cramped, monkey
     bystander = cramped.stream("a", ENDLESS)
     next(bystander)
 
-    def interrupt(runner, plan):
+    def interrupt(runner, step):
         for part in jax.tree.leaves(runner.worker.stages[0].pool):
             part.delete()  # as donation does
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Runner, "forward", interrupt)
+        patch.setattr(ModelRunner, "forward", interrupt)
         cramped.generate(random_prompt(40), GREEDY)
     assert cramped.generate(random_prompt(40), GREEDY)[0].outputs == before
     with pytest.raises(RuntimeError, match="interrupted"):
@@ -223,16 +224,18 @@ def test_nothing_compiles_after_the_warm_up(tiny_folder):
 @pytest.mark.parametrize("options", [{}, {"kv_cache_dtype": "int8"}, {"kv_cache_dtype": "fp8"}], ids=str)
 def test_no_step_copies_the_pool(tmp_path, kernels, options):
     folder = tiny.write_llama(tmp_path, num_key_value_heads=1, num_hidden_layers=1)
-    runner = LLM(folder, kernels=kernels, kv_cache_memory_bytes=64 << 20, **options)._engine.loop.runner
+    runner = LLM(folder, kernels=kernels, kv_cache_memory_bytes=64 << 20, **options)._engine._loop.runner
     for tokens in (1, 32):
-        stats = runner.programs.forward(0, tokens).compile().memory_analysis()
+        stats = runner.programs.lower(Forward(tokens)).compile().memory_analysis()
         assert stats.alias_size_in_bytes >= sum(part.nbytes for part in jax.tree.leaves(runner.worker.stages[0].pool))
         assert stats.temp_size_in_bytes < min(part.nbytes for part in jax.tree.leaves(runner.worker.stages[0].pool))
 
 
 def test_scoring_never_holds_more_than_a_chunk_of_logits(tiny_folder, monkeypatch):
-    llm, sizes, collect = LLM(tiny_folder, max_num_batched_tokens=640), [], Runner.collect
-    monkeypatch.setattr(Runner, "collect", lambda *args: sizes.extend(len(a) for a, _ in args[1]) or collect(*args))
+    llm, sizes, collect = LLM(tiny_folder, max_num_batched_tokens=640), [], ModelRunner.collect
+    monkeypatch.setattr(
+        ModelRunner, "collect", lambda *args: sizes.extend(len(a) for a, _ in args[1].results) or collect(*args)
+    )
     (scores,) = llm.score(random_prompt(600))
     assert sizes == [256, 256, 256]
     assert (
@@ -245,7 +248,7 @@ def test_scoring_never_holds_more_than_a_chunk_of_logits(tiny_folder, monkeypatc
 def test_a_closed_or_dropped_llm_gives_its_memory_back_at_once(tiny_folder, closing):
     llm = LLM(tiny_folder, max_num_batched_tokens=1)
     llm.generate("a", GREEDY)
-    runner = llm._engine.loop.runner
+    runner = llm._engine._loop.runner
     arrays = [
         weakref.ref(array) for array in (runner.worker.stages[0].pool[0].keys, runner.worker.stages[0].weights[0])
     ]
@@ -265,7 +268,7 @@ def test_a_closed_or_dropped_llm_gives_its_memory_back_at_once(tiny_folder, clos
 
 def test_the_default_pool_is_a_quarter_of_free_memory(tiny_folder, monkeypatch):
     monkeypatch.setattr(memory, "free_host_bytes", lambda: 8 << 20)
-    pool = LLM(tiny_folder)._engine.loop.runner.worker.stages[0].pool
+    pool = LLM(tiny_folder)._engine._loop.runner.worker.stages[0].pool
     assert 0.98 * (2 << 20) < sum(part.nbytes for part in jax.tree.leaves(pool)) <= 2 << 20
 
 

@@ -8,8 +8,9 @@ import pytest
 from tiny import random_prompt
 
 from pallasite import LLM, BeamSearchParams, RequestError, SamplingParams
+from pallasite.runtime.execution.model_runner import ModelRunner
+from pallasite.runtime.execution.program_keys import CopyPage
 from pallasite.runtime.memory import page_bytes
-from pallasite.runtime.runner import Runner
 
 PARAMS = BeamSearchParams(4, 40, ignore_eos=True)
 
@@ -29,15 +30,15 @@ def test_it_finds_the_sequences_that_transformers_finds():
 
 def test_beams_share_pages_compute_one_token_each_and_run_beside_other_requests(llm, monkeypatch):
     other = SamplingParams(max_tokens=100, seed=0, ignore_eos=True)
-    stream, plans, held, forward = llm.stream("a", other), [], [], Runner.forward
-    pieces, pool = [next(stream)], llm._engine.loop.scheduler.paging.pool
+    stream, plans, held, forward = llm.stream("a", other), [], [], ModelRunner.forward
+    pieces, pool = [next(stream)], llm._engine._loop.scheduler.cache.pool
 
-    def watched(runner, plan):
-        plans.append([len(chunk.positions) for chunk in plan.chunks])
-        held.append(pool.size - pool.available)
-        forward(runner, plan)
+    def watched(runner, step):
+        plans.append([len(chunk.positions) for chunk in step.plan.chunks])
+        held.append(pool.num_pages - pool.num_free)
+        forward(runner, step)
 
-    monkeypatch.setattr(Runner, "forward", watched)
+    monkeypatch.setattr(ModelRunner, "forward", watched)
     (found,) = llm.beam_search(random_prompt(300, seed=300), PARAMS)
     assert plans.count([1] * 5) == 39 and max(held) <= 9 + 4 * 2 + 3
     assert [token for piece in [*pieces, *stream] for token in piece.token_ids] == (
@@ -54,13 +55,13 @@ def test_a_small_pool_few_slots_and_no_prefix_caching_change_nothing(llm, tiny_f
     tight = LLM(tiny_folder, kv_cache_memory_bytes=pool, max_num_seqs=3, enable_prefix_caching=False)
     prompts = [random_prompt(length) for length in (1, 33)]
     assert tight.beam_search(prompts, PARAMS) == llm.beam_search(prompts, PARAMS)
-    assert tight._engine.loop.scheduler.paging.pool.available == 4
+    assert tight._engine._loop.scheduler.cache.pool.num_free == 4
 
 
 @pytest.mark.parametrize("kernels", ["auto", "xla"])
 def test_copying_a_page_does_not_copy_the_pool(tiny_folder, kernels):
-    runner = LLM(tiny_folder, kernels=kernels)._engine.loop.runner
-    stats = runner.programs.copy_page(0).compile().memory_analysis()
+    runner = LLM(tiny_folder, kernels=kernels)._engine._loop.runner
+    stats = runner.programs.lower(CopyPage()).compile().memory_analysis()
     assert stats.temp_size_in_bytes < jax.tree.leaves(runner.worker.stages[0].pool)[0].nbytes / 100
 
 

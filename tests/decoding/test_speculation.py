@@ -8,9 +8,9 @@ from situations import assert_drafts_were_accepted_and_rejected, preempted
 from tiny import random_prompt
 
 from pallasite import LLM, OptionError, SamplingParams, StructuredOutputsParams
-from pallasite.runtime.drafters import LookupDrafter
+from pallasite.runtime.features.speculation.ngram_drafter import NgramDrafter
+from pallasite.runtime.features.speculation.speculator import Speculator
 from pallasite.runtime.memory import page_bytes
-from pallasite.runtime.speculation import Speculator
 
 SMALL = {"max_num_batched_tokens": 16, "max_num_seqs": 4}
 GREEDY = SamplingParams(temperature=0, max_tokens=90, ignore_eos=True, logprobs=2)
@@ -31,8 +31,8 @@ def windowed_folder(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def cheap_drafts(monkeypatch):
     """A tiny model has no tinier draft, so honest costs would turn drafting off."""
-    monkeypatch.setattr("pallasite.runtime.engine.DRAFT_OVERHEAD", 0.01)
-    monkeypatch.setattr("pallasite.runtime.engine.CPU_BALANCE_ROWS", 50)
+    monkeypatch.setattr("pallasite.runtime.startup.DRAFT_OVERHEAD", 0.01)
+    monkeypatch.setattr("pallasite.runtime.startup.CPU_BALANCE_ROWS", 50)
 
 
 @pytest.mark.parametrize("windowed", [False, True])
@@ -54,9 +54,9 @@ def test_output_is_bit_identical_to_plain_decoding(tiny_folder, windowed_folder,
     assert_drafts_were_accepted_and_rejected(preempted(together))
     assert "".join(piece.text for piece in fast.stream(prompts[2], SETTINGS[2])) == expected[2].outputs[0].text
 
-    loop = fast._engine.loop
-    for scheduler in filter(None, [loop.scheduler, getattr(loop.speculator._drafter, "scheduler", None)]):
-        assert scheduler.paging.pool.available == scheduler.paging.pool.size
+    loop = fast._engine._loop
+    for scheduler in filter(None, [loop.scheduler, getattr(loop.features[-1].drafter, "scheduler", None)]):
+        assert scheduler.cache.pool.num_free == scheduler.cache.pool.num_pages
 
 
 def test_a_draft_model_shares_the_noise_of_its_target(tiny_folder):
@@ -64,22 +64,30 @@ def test_a_draft_model_shares_the_noise_of_its_target(tiny_folder):
     metrics = llm.generate("a", SamplingParams(max_tokens=41, temperature=2, ignore_eos=True))[0].metrics
     assert (metrics.num_draft_tokens, metrics.acceptance_rate) == (30, 1)
 
+    drafter, params = llm._engine._loop.features[-1].drafter, SamplingParams(seed=0, temperature=0)
+    misled, fresh = (llm._engine.make_request("a", params).completions[0].sequence for _ in range(2))
+    guesses = drafter.draft({misled: 3})[misled]
+    for sequence in (misled, fresh):
+        sequence.token_ids += [guesses[0], guesses[1] ^ 1, 7]
+    drafts = drafter.draft({misled: 8, fresh: 8})
+    assert drafts[misled] == drafts[fresh]  # so it has kept nothing of its wrong guess
 
-def decoding_samples(llm, count, prompt="abc"):
-    samples = llm._engine.request(prompt, SamplingParams(n=count)).samples
-    for sample in samples:
-        sample.computed = len(sample.token_ids) - 1
-    return samples
+
+def decoding_sequences(llm, count, prompt="abc"):
+    sequences = [each.sequence for each in llm._engine.make_request(prompt, SamplingParams(n=count)).completions]
+    for sequence in sequences:
+        sequence.num_computed_tokens = len(sequence.token_ids) - 1
+    return sequences
 
 
 def test_draft_length_follows_acceptance_and_load(llm):
-    speculator = Speculator(LookupDrafter(), most_tokens=8, token_budget=512, balance_rows=6)
-    good, bad = decoding_samples(llm, 2)
+    speculator = Speculator(NgramDrafter(), max_draft_tokens=8, max_step_tokens=512, balance_rows=6)
+    good, bad = decoding_sequences(llm, 2)
     for _ in range(12):
         speculator.observe(good, 8, 8)
         speculator.observe(bad, 8, 0)
     assert [speculator.draft_lengths(batch) for batch in ([good], [bad])] == [{good: 8}, {}]
-    assert speculator.draft_lengths([good, *decoding_samples(llm, 31)]) == {}
+    assert speculator.draft_lengths([good, *decoding_sequences(llm, 31)]) == {}
     assert any(speculator.draft_lengths([bad]) for _ in range(300))
 
 
@@ -89,8 +97,8 @@ def test_draft_length_follows_acceptance_and_load(llm):
      ([256, 256, 0, 9, 1, 1], []), ([1], [])],
 )  # fmt: skip
 def test_lookup_continues_the_latest_match(llm, tokens, draft):
-    (sample,) = decoding_samples(llm, 1, {"prompt_token_ids": tokens})
-    assert LookupDrafter().draft({sample: 4}) == {sample: draft}
+    (sequence,) = decoding_sequences(llm, 1, {"prompt_token_ids": tokens})
+    assert NgramDrafter().draft({sequence: 4}) == {sequence: draft}
 
 
 def test_a_draft_with_another_vocabulary_is_refused_at_load(tiny_folder):

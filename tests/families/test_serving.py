@@ -30,13 +30,13 @@ def bits(results):
 @pytest.mark.parametrize(("name", "windowed_groups", "full_groups"), [("mixtral", 1, 0), ("gemma3_text", 2, 1)])
 def test_windowed_layers_hold_no_more_pages_as_the_text_grows(name, windowed_groups, full_groups, llm_of):
     llm = llm_of(name)
-    pool, page = llm._engine.loop.scheduler.paging.pool, llm._engine.model.ops.page_size
+    pool, page = llm._engine._loop.scheduler.cache.pool, llm._engine.model.ops.page_size
     params, held = SamplingParams(max_tokens=400, seed=1, ignore_eos=True, logprobs=2), []
     length = 200
     for piece in llm.stream(tiny.random_prompt(length), params):
         length += len(piece.token_ids)
         full_pages = full_groups * -(-(length + 1) // page)  # the host is a step ahead
-        held.append(pool.size - pool.available - full_pages)
+        held.append(pool.num_pages - pool.num_free - full_pages)
     assert length == 600
     assert 0 < max(held[-100:]) <= max(held[:100]) <= windowed_groups * (-(-(WINDOW + CHUNK) // page) + 1)
 

@@ -5,6 +5,7 @@ import tiny
 from interpreted import interpreted_llm
 
 from pallasite import LLM, SamplingParams
+from pallasite.runtime.execution.program_keys import Forward
 
 
 def generate(llm, lengths, tokens):
@@ -31,7 +32,7 @@ def test_the_engine_gives_the_reference_tokens_through_mosaic(tmp_path):
     sizes = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 64, "num_hidden_layers": 1}
     folder = tiny.write_llama(tmp_path, **sizes, num_attention_heads=2, num_key_value_heads=1)
     llm = interpreted_llm(folder, "mosaic", max_num_batched_tokens=1, max_model_len=64)
-    lowered = llm._engine.loop.runner.programs.forward(0, 1).as_text(debug_info=True)
+    lowered = llm._engine._loop.runner.programs.lower(Forward(1)).as_text(debug_info=True)
     assert "mosaic/matmul.py" in lowered and "mosaic/attention.py" in lowered
     tokens, logprobs = generate(llm, [1], 3)
     expected = generate(LLM(folder, kernels="xla", dtype="float32", max_num_batched_tokens=1), [1], 3)

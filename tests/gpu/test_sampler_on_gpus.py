@@ -1,4 +1,4 @@
-"""The straight-line sampler that GPUs use, against a sort and against the general sampler, and the choice of one."""
+"""The unbranched sampler that GPUs use, against a sort and against the general sampler, and the choice of one."""
 
 from unittest import mock
 
@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 
 from pallasite import LLM, SamplingParams
-from pallasite.runtime import packing, sampler
-from pallasite.runtime.paging import Geometry
-from pallasite.runtime.programs import Programs
-from pallasite.runtime.sampler import Demand
+from pallasite.runtime.cache.geometry import CacheGeometry
+from pallasite.runtime.execution.programs import Programs
+from pallasite.runtime.execution.slots import blank_slot
+from pallasite.runtime.sampling import sampler
+from pallasite.runtime.sampling.draw import gumbel_noise
+from pallasite.runtime.sampling.rows import SamplerLevel
 from pallasite.runtime.sampling_params import NEUTRAL
 
 ROWS, VOCAB, SAMPLABLE = 600, 90, 80
@@ -29,13 +31,13 @@ def sorted_choice(logits, noise, temperature, min_p, top_k, top_p):
 
 
 @pytest.mark.parametrize("filtered", [False, True])
-def test_the_straight_sampler_chooses_what_a_sort_and_the_general_sampler_do(filtered):
+def test_the_unbranched_sampler_chooses_what_a_sort_and_the_general_sampler_do(filtered):
     rng = np.random.default_rng(0)
     logits = rng.normal(0, 2, (ROWS, VOCAB)).astype(np.float32)
     logits[::3] = logits[::3].round()  # ties
     logits[-1, 5] = np.nan
-    blank = jax.tree.map(lambda row: np.stack([row] * ROWS), packing.blank_slot(4, Geometry(4, (None,), 4)))
-    settings = blank.settings._replace(
+    blank = jax.tree.map(lambda row: np.stack([row] * ROWS), blank_slot(4, CacheGeometry(4, (None,), 4)))
+    settings = blank.sampler_rows._replace(
         key=rng.integers(0, 2**32, (ROWS, 2), np.uint32),
         temperature=rng.choice(np.float32([0, 1e-30, 0.7, 1, 5]), ROWS),
         min_p=rng.choice(np.float32([0, 0, 0.1, 1]), ROWS),
@@ -45,33 +47,33 @@ def test_the_straight_sampler_chooses_what_a_sort_and_the_general_sampler_do(fil
         logprobs=np.full(ROWS, -1, np.int32),
     )
     positions = np.ones(ROWS, np.int32)
-    got = jax.jit(sampler.sample_straight, static_argnums=(3, 4))(logits, settings, positions, SAMPLABLE, filtered)
-    noise = np.asarray(jax.jit(sampler.gumbel_noise, static_argnums=2)(settings.key, positions, SAMPLABLE))
+    batch = sampler.SamplerInput(logits, np.arange(ROWS), positions, np.ones(ROWS, bool))
+    got = jax.jit(sampler.sample_unbranched, static_argnums=(2, 3))(batch, settings, SAMPLABLE, filtered)
+    noise = np.asarray(jax.jit(gumbel_noise, static_argnums=2)(settings.key, positions, SAMPLABLE))
     rows = zip(logits[:-1, :SAMPLABLE], noise, *settings[1:5], strict=False)
     np.testing.assert_array_equal(got[:, 0], [*(sorted_choice(*row) for row in rows), -1])
-    general = jax.jit(sampler.sample, static_argnums=6)
-    inputs = (blank.history, np.arange(ROWS), positions, np.ones(ROWS, bool), SAMPLABLE)
-    np.testing.assert_array_equal(got, general(logits, settings, *inputs))
+    general = jax.jit(sampler.sample, static_argnums=3)
+    np.testing.assert_array_equal(got, general(batch, settings, blank.token_ids, SAMPLABLE))
 
 
 @pytest.mark.parametrize(
-    ("settings", "demand"),
+    ("settings", "level"),
     [
-        ({"min_p": 0.1, "top_k": -1}, Demand.PLAIN),
-        ({"temperature": 0, "top_p": 0.5}, Demand.PLAIN),
-        ({"top_k": 5}, Demand.FILTERED),
-        ({"top_p": 0}, Demand.FILTERED),
-        ({"logprobs": 0}, Demand.FULL),
-        ({"prompt_logprobs": 0}, Demand.FULL),
-        ({"logit_bias": {1: 2}}, Demand.FULL),
-        ({"min_tokens": 1}, Demand.FULL),
-        ({"presence_penalty": -1}, Demand.FULL),
-        ({"frequency_penalty": 1}, Demand.FULL),
-        ({"repetition_penalty": 0.5}, Demand.FULL),
+        ({"min_p": 0.1, "top_k": -1}, SamplerLevel.PLAIN),
+        ({"temperature": 0, "top_p": 0.5}, SamplerLevel.PLAIN),
+        ({"top_k": 5}, SamplerLevel.FILTERED),
+        ({"top_p": 0}, SamplerLevel.FILTERED),
+        ({"logprobs": 0}, SamplerLevel.FULL),
+        ({"prompt_logprobs": 0}, SamplerLevel.FULL),
+        ({"logit_bias": {1: 2}}, SamplerLevel.FULL),
+        ({"min_tokens": 1}, SamplerLevel.FULL),
+        ({"presence_penalty": -1}, SamplerLevel.FULL),
+        ({"frequency_penalty": 1}, SamplerLevel.FULL),
+        ({"repetition_penalty": 0.5}, SamplerLevel.FULL),
     ],
 )
-def test_a_request_gets_a_sampler_that_has_all_it_asks_for(settings, demand):
-    assert Demand.of(SamplingParams(**NEUTRAL | settings)) == demand
+def test_a_request_gets_a_sampler_that_has_all_it_asks_for(settings, level):
+    assert SamplerLevel.of(SamplingParams(**NEUTRAL | settings)) == level
 
 
 @pytest.fixture
@@ -90,17 +92,17 @@ def llm_with_gpu_steps(tiny_folder, monkeypatch):
 @pytest.fixture
 def traced_samplers(monkeypatch):
     """The samplers that are built into programs, in order."""
-    traced, straight, general = [], sampler.sample_straight, sampler.sample
+    traced, unbranched, general = [], sampler.sample_unbranched, sampler.sample
 
-    def traced_straight(logits, settings, positions, samplable, filtered):
+    def traced_unbranched(batch, rows, num_known_ids, filtered):
         traced.append("filtered" if filtered else "plain")
-        return straight(logits, settings, positions, samplable, filtered)
+        return unbranched(batch, rows, num_known_ids, filtered)
 
     def traced_general(*arguments, **keywords):
         traced.append("general")
         return general(*arguments, **keywords)
 
-    monkeypatch.setattr(sampler, "sample_straight", traced_straight)
+    monkeypatch.setattr(sampler, "sample_unbranched", traced_unbranched)
     monkeypatch.setattr(sampler, "sample", traced_general)
     return traced
 

@@ -88,7 +88,7 @@ def test_planned_bytes_are_those_of_the_loaded_weights_and_pool(tmp_path, family
     deployment = deployed(folder, **options)
     with LLM(folder, max_num_seqs=3, max_model_len=200, **options) as llm:
         assert deployment.weight_bytes == llm._engine.model.weight_bytes
-        pages = llm._engine.loop.scheduler.paging.pool.available  # a pool is no larger than its sequences can fill
+        pages = llm._engine._loop.scheduler.cache.pool.num_free  # a pool is no larger than its sequences can fill
         pool = llm._engine.model.new_pool(pages)
         assert deployment.cache_bytes(3, 200) == sum(array.nbytes for array in jax.tree.leaves(pool))
 

@@ -14,6 +14,8 @@ from situations import assert_drafts_were_accepted_and_rejected, preempted, writ
 
 from pallasite import LLM, BeamSearchParams, OptionError, SamplingParams, StructuredOutputsParams
 from pallasite.runtime import memory
+from pallasite.runtime.driver import Driver
+from pallasite.runtime.execution.program_keys import Forward, Sample
 
 SMALL = {"max_num_batched_tokens": 16, "max_num_seqs": 4, "max_model_len": 192}
 PROMPTS = [tiny.random_prompt(length, seed=length) for length in (3, 40, 17, 70, 33, 9)]
@@ -106,12 +108,12 @@ def test_lookup_drafts_are_accepted_on_several_devices(folder, alone):
 
 def test_a_pipeline_has_a_batch_in_flight_for_each_stage(combined):
     engine, flights = combined._engine, []
-    requests = [engine.request(tiny.random_prompt(2, seed), GREEDY) for seed in range(4)]
-    engine.add(requests)
+    requests = [engine.make_request(tiny.random_prompt(2, seed), GREEDY) for seed in range(4)]
+    driver = Driver(engine)
+    driver.add(requests)
     before = set()
-    while not all(request.finished for request in requests):
-        engine.step()
-        newest = {chunk.sequence for chunk in engine.loop._flights[-1].chunks}
+    for _ in driver.steps():
+        newest = {chunk.sequence for chunk in engine._loop.queued[-1].step.plan.chunks}
         flights.append((len(before), len(newest), len(before & newest)))
         before = newest
     assert flights.count((2, 2, 0)) > 0.8 * len(flights)
@@ -138,16 +140,16 @@ def test_other_kernels_run_on_their_own_shards(kernels, tmp_path):
 
 
 def test_the_step_has_two_all_reduces_a_layer_and_gathers_only_logits(folder):
-    programs = LLM(folder, **SMALL, **sizes(2, 1))._engine.loop.runner.programs
+    programs = LLM(folder, **SMALL, **sizes(2, 1))._engine._loop.runner.programs
 
     def collectives(lowered):
         kinds = "all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute"
         return re.findall(rf"= (\w+\[[\d,]*\])\S* ({kinds})(?:-start)?\(", lowered.compile().as_text())
 
-    assert collectives(programs.forward(0, 16)) == [("f32[16,72]", "all-reduce")] * (
+    assert collectives(programs.lower(Forward(16))) == [("f32[16,72]", "all-reduce")] * (
         2 * 4 + 1
     )  # one is the embedding's
-    assert collectives(programs.choose(0, 4)) == [("f32[4,512]", "all-gather")]
+    assert collectives(programs.lower(Sample(4))) == [("f32[4,512]", "all-gather")]
 
 
 @pytest.mark.parametrize("layout", [(2, 1), (4, 1), (1, 4), (2, 2)])
@@ -159,7 +161,7 @@ def test_each_device_holds_its_share_of_weights_and_cache(tmp_path, layout):
     tiny.write_tokenizer(tmp_path)
 
     def held(*layout):
-        stages = LLM(tmp_path, load_format="dummy", **SMALL, **sizes(*layout))._engine.loop.runner.worker.stages
+        stages = LLM(tmp_path, load_format="dummy", **SMALL, **sizes(*layout))._engine._loop.runner.worker.stages
         found = np.zeros((4, 2))
         for state in stages.values():
             for kind, arrays in enumerate((state.weights, jax.tree.leaves(state.pool))):

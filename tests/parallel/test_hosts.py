@@ -13,12 +13,14 @@ import time
 import numpy as np
 import pytest
 import tiny
+from situations import write_draft_model
 
 from pallasite import LLM, SamplingParams, run_batch
 
 OPTIONS = {"dtype": "float32", "max_num_batched_tokens": 16, "max_num_seqs": 4}
 PROMPTS = [tiny.random_prompt(length) for length in (5, 30, 12)]
-PARAMS = {"max_tokens": 12, "temperature": 0, "logprobs": 0, "ignore_eos": True, "hidden_states": [0]}
+# At this temperature the noise often decides, so that even an unrelated draft model is sometimes right.
+PARAMS = {"max_tokens": 12, "temperature": 3, "seed": 1, "logprobs": 0, "ignore_eos": True, "hidden_states": [0]}
 SCRIPT = """
 import json, sys
 from pallasite import LLM, SamplingParams
@@ -27,8 +29,13 @@ try:
     llm = LLM(folder, **options)
 except Exception:
     sys.stdin.read()  # as in a notebook, the process outlives the error
-outputs = [result.outputs[0] for result in llm.generate(prompts, SamplingParams(**params))]
-print("RESULT", json.dumps([[o.token_ids, o.cumulative_logprob, o.hidden_states[0].sum().item()] for o in outputs]))
+results = llm.generate(prompts, SamplingParams(**params))
+outputs = [result.outputs[0] for result in results]
+print("RESULT", json.dumps({
+    "outputs": [[o.token_ids, o.cumulative_logprob, o.hidden_states[0].sum().item()] for o in outputs],
+    "drafted": sum(result.metrics.num_draft_tokens for result in results),
+    "accepted": sum(result.metrics.num_accepted_tokens for result in results),
+}))
 sys.stdout.flush()
 sys.stdin.read()  # and it ends with no close()
 """
@@ -71,16 +78,18 @@ def result_of(leader):
 
 def assert_matches_one_process(result, folder):
     expected = LLM(folder, **OPTIONS).generate(PROMPTS, SamplingParams(**PARAMS))
-    for (token_ids, *sums), output in zip(result, (each.outputs[0] for each in expected), strict=True):
+    for (token_ids, *sums), output in zip(result["outputs"], (each.outputs[0] for each in expected), strict=True):
         assert token_ids == output.token_ids
         np.testing.assert_allclose(sums, [output.cumulative_logprob, output.hidden_states[0].sum()], atol=1e-3)
 
 
 @pytest.mark.parametrize("layout", [(2, 2, 2), pytest.param((2, 2, 4), marks=pytest.mark.exhaustive)])
-def test_processes_match_one_and_end_together(tiny_folder, layout):
-    draft = {"model": str(tiny_folder)}  # of which the first stage's processes hold nothing
+def test_processes_match_one_and_end_together(tiny_folder, tmp_path, layout):
+    draft = {"model": str(write_draft_model(tmp_path))}  # of which the first stage's processes hold nothing
     with cluster(tiny_folder, *layout, speculative_config=draft) as (leader, *followers):
-        assert_matches_one_process(result_of(leader), tiny_folder)
+        result = result_of(leader)
+        assert_matches_one_process(result, tiny_folder)
+        assert 0 < result["accepted"] < result["drafted"]
         leader.communicate(timeout=60)
         assert not any("RESULT" in follower.communicate(timeout=60)[0] for follower in followers)
         assert {process.returncode for process in (leader, *followers)} == {0}

@@ -22,7 +22,7 @@ def async_llm(tiny_folder):
 
 
 async def until_running(llm):
-    while not llm.steps.load.running:
+    while not llm.steps.load.stats.num_running:
         await asyncio.sleep(0.01)
 
 
@@ -52,7 +52,7 @@ def test_cancelling_a_call_or_leaving_a_stream_frees_its_pages(async_llm):
         async for _ in async_llm.stream("a", ENDLESS):
             break
         await until_idle()
-        assert async_llm.steps.waiting == 0
+        assert async_llm.steps.num_waiting == 0
 
     asyncio.run(main())
 

@@ -128,7 +128,7 @@ def test_slow_tokenizing_holds_up_no_short_prompt(server, async_llm, monkeypatch
 
 
 def test_health_waits_for_the_warm_up_and_a_full_queue_gets_429(async_llm):
-    with contextlib.ExitStack() as stack, async_llm.steps.engine.lock:  # no step can run
+    with contextlib.ExitStack() as stack, async_llm.steps.engine._lock:  # no step can run
         server, threads = stack.enter_context(mounted(async_llm, max_queue=3)), ThreadPoolExecutor(1)
         assert health(server) == (503, "starting")
         queued = threads.submit(server.http.post, TEXT, json=SHORT | {"n": 3})
@@ -147,7 +147,7 @@ def test_a_failed_step_fails_its_calls_and_the_engine_recovers(server, async_llm
     with ThreadPoolExecutor(2) as threads:
         whole, streamed = (threads.submit(server.http.post, TEXT, json=ENDLESS | {"stream": s}) for s in (False, True))
         wait_until(lambda: server.metrics()["num_requests_waiting"] > 1024)
-        async_llm.steps.engine.loop.step = fail
+        async_llm.steps.engine._loop.step = fail
     assert whole.result().status_code == 500 and "MemoryError" in whole.result().json()["error"]["message"]
     assert last_error(streamed.result().text)["type"] == "server_error"
     assert text(server) == expected and health(server) == (200, "ready")

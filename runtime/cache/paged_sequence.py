@@ -1,0 +1,38 @@
+"""A sequence as the cache sees it: its tokens, its pages, and the keys under which those are cached."""
+
+import hashlib
+from array import array
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+PageTable = dict[int, int]  # from a page's number within its sequence to the page of the pool
+
+
+@dataclass(eq=False, kw_only=True)
+class PagedSequence:
+    token_ids: list[int]  # the prompt, and the sampled tokens that have reached the host
+    num_computed_tokens: int = 0  # whose keys and values are in the pool, once the planned steps have run
+    page_tables: list[PageTable] = field(default_factory=list)  # one for each group of layers
+
+    cache_salt: bytes = b""  # only sequences with the same salt share pages
+    page_hashes: list[bytes] = field(default_factory=list)  # of all tokens up to each page's end
+    num_cached_pages: int = 0  # of its first pages, which the prefix cache knows
+    # Beams go on from one another's last token, so for them even a page that is not full is worth caching.
+    shares_partial_page: bool = False
+
+    def page_key(self, group: int, number: int, page_size: int) -> Hashable:
+        """The prefix cache's key for a full page."""
+        hashes = self.page_hashes
+        while len(hashes) <= number:
+            start = len(hashes) * page_size
+            tokens = array("i", self.token_ids[start : start + page_size])
+            before = hashes[-1] if hashes else self.cache_salt
+            # The hash is cryptographic, because a collision would serve one user another's text.
+            hashes.append(hashlib.sha256(before + tokens.tobytes()).digest())
+        return group, hashes[number]
+
+    def partial_page_key(self, group: int, length: int, page_size: int) -> Hashable:
+        """The prefix cache's key for the page in which the first `length` tokens end."""
+        number = length // page_size
+        before = self.page_key(group, number - 1, page_size) if number else (group, self.cache_salt)
+        return before, *self.token_ids[number * page_size : length]

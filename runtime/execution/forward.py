@@ -1,0 +1,118 @@
+"""The first half of a step, as a pure function: the flat batch of tokens goes through the layers."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from pallasite.model.attention import KVPages
+from pallasite.model.decoder import Decoder
+from pallasite.model.ops.batch import FlatBatch
+from pallasite.model.ops.reference import Ops
+from pallasite.runtime.execution.pending_rows import PendingRows, Rows
+from pallasite.runtime.execution.step_input import ON_DEVICE, PADDING, StepInput, unpack_step
+from pallasite.runtime.execution.taps import TapRecorder, TapTables
+
+
+class ForwardState(NamedTuple):
+    """What `forward` updates in place, beside the pool."""
+
+    token_ids: Int[Array, "slots length"]
+    page_tables: Int[Array, "slots groups max_pages"]
+    pending: PendingRows | None  # only the last pipeline stage has them
+
+
+class Carry(NamedTuple):
+    """What one pipeline stage hands to the next. The first gets nothing."""
+
+    stream: Float[Array, "tokens width"] | None = None
+    hidden_states: Float[Array, "kept tokens width"] | None = None  # in steps that have taps
+
+
+class ForwardResult(NamedTuple):
+    pool: list[KVPages]
+    state: ForwardState
+    carry: Carry
+
+
+@dataclass(frozen=True)
+class ForwardPass:
+    """Weights arrive as a flat list, because walking the modules on every call would cost milliseconds."""
+
+    decoder_structure: Any  # as a pytree
+    ops: Ops
+    num_kept_rows: int
+
+    def forward(
+        self,
+        weights: list[Array],
+        pool: list[KVPages],
+        state: ForwardState,
+        carry: Carry,
+        packed: Int[Array, "rows tokens+1"],
+        taps: TapTables | None,
+    ) -> ForwardResult:
+        decoder: Decoder = jax.tree.unflatten(self.decoder_structure, weights)
+        step = unpack_step(packed)
+        token_slots = step.slots[step.sequence_ids]
+        state = self._with_new_tokens_and_pages(state, step, token_slots)
+        batches = _batch_of_each_group(step, state)
+        recorder = None
+        if taps:
+            recorder = TapRecorder(taps, decoder, self.ops, batches[0], self._kept_so_far(carry, decoder, step))
+        inputs = state.token_ids[token_slots, step.positions] if carry.stream is None else carry.stream
+
+        stream, pool = decoder(self.ops, inputs, pool, batches, recorder)
+
+        hidden_states = recorder.hidden_states if recorder else None
+        if state.pending is None:
+            return ForwardResult(pool, state, Carry(stream, hidden_states))
+        wanted = jnp.maximum(step.logits_rows, 0)
+        rows = Rows(stream[wanted], token_slots[wanted], step.positions[wanted])
+        pending = state.pending.refilled(rows, num_live=(step.logits_rows != PADDING).sum())
+        return ForwardResult(pool, state._replace(pending=pending), Carry(None, hidden_states))
+
+    def _with_new_tokens_and_pages(
+        self, state: ForwardState, step: StepInput, token_slots: Int[Array, "tokens"]
+    ) -> ForwardState:
+        """What is not to be written gets an index past its table's end, and is dropped."""
+        places = jnp.where(step.token_ids == ON_DEVICE, state.token_ids.shape[1], step.positions)
+        token_ids = state.token_ids.at[token_slots, places].set(step.token_ids, mode="drop")
+        groups = jnp.arange(len(step.token_pages))[:, None]
+        numbers = step.positions // self.ops.page_size
+        numbers = jnp.where(step.token_pages == PADDING, state.page_tables.shape[2], numbers)
+        page_tables = state.page_tables.at[token_slots, groups, numbers].set(step.token_pages, mode="drop")
+        return state._replace(token_ids=token_ids, page_tables=page_tables)
+
+    def _kept_so_far(self, carry: Carry, decoder: Decoder, step: StepInput) -> Float[Array, "kept tokens width"]:
+        if carry.hidden_states is None:
+            return jnp.zeros((self.num_kept_rows, len(step.positions), decoder.config.width))
+        return carry.hidden_states
+
+
+def copy_page(pool: list[KVPages], source_and_target: Int[Array, "2"]) -> list[KVPages]:
+    source, target = source_and_target
+
+    def with_copy(pages: Array) -> Array:
+        return lax.dynamic_update_index_in_dim(pages, lax.dynamic_index_in_dim(pages, source), target, 0)
+
+    return jax.tree.map(with_copy, pool)
+
+
+def _batch_of_each_group(step: StepInput, state: ForwardState) -> list[FlatBatch]:
+    max_sequences = min(len(step.positions), len(state.page_tables))
+    page_tables = state.page_tables[step.slots[:max_sequences]]
+    return [
+        FlatBatch(
+            positions=step.positions,
+            sequence_ids=step.sequence_ids,
+            token_pages=token_pages,
+            query_starts=step.query_starts[: max_sequences + 1],
+            context_lengths=step.context_lengths[:max_sequences],
+            page_table=page_tables[:, group],
+        )
+        for group, token_pages in enumerate(step.token_pages)
+    ]

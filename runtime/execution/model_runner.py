@@ -1,0 +1,142 @@
+"""Running plans: each becomes a few host arrays, and calls of the worker on every host."""
+
+import bisect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from pallasite.runtime.execution.programs import Programs
+from pallasite.runtime.execution.sample import LogitsProcessor
+from pallasite.runtime.execution.slots import pack_slot, slot_of
+from pallasite.runtime.execution.step_input import pack_step
+from pallasite.runtime.execution.taps import Taps
+from pallasite.runtime.execution.worker import Worker
+from pallasite.runtime.sampling.results import SampledToken, read_results
+from pallasite.runtime.sampling.rows import SamplerLevel
+from pallasite.runtime.scheduling.plan import StepPlan
+from pallasite.sharding.hosts import Hosts
+
+# What the leader may tell the other hosts to do.
+SHARED_CALLS: list[Callable[..., Any]] = [
+    Worker.compile_usual_programs,
+    Worker.write_slot,
+    Worker.copy_page,
+    Worker.forward,
+    Worker.sample,
+]
+
+
+class QueuedResults(NamedTuple):
+    array: Int[Array, "rows columns"]
+    num_live_rows: int
+
+
+@dataclass(slots=True)
+class Step:
+    """A plan on its way through the devices."""
+
+    plan: StepPlan
+    # Features fill these in.
+    taps: Taps | None = None
+    masks: UInt32[np.ndarray, "logits words"] | None = None
+    processors: dict[LogitsProcessor, Bool[np.ndarray, "logits"]] = field(default_factory=dict)
+    # The runner fills these in, while the devices are still computing them.
+    hidden_states: Float[Array, "kept tokens width"] | None = None
+    results: list[QueuedResults] = field(default_factory=list)
+
+
+class ModelRunner:
+    """Its calls only queue work on the devices; `collect` is the one that waits."""
+
+    def __init__(self, programs: Programs, hosts: Hosts, name: str) -> None:
+        self.programs = programs
+        self.worker = Worker(programs)
+        self.name = name  # tells the other hosts which of their workers is meant
+        self._hosts = hosts
+
+    def warm_up(self) -> None:
+        """Compile every bucket, and run each once on an empty batch."""
+        programs = self.programs
+        self._on_every_host(Worker.compile_usual_programs)
+        for bucket in programs.token_buckets:
+            self._on_every_host(Worker.forward, pack_step(StepPlan(), bucket, programs.geometry))
+        results = [
+            self._on_every_host(Worker.sample, num_rows=bucket, level=level)
+            for bucket in programs.row_buckets
+            for level in programs.sampler_levels
+        ]
+        jax.block_until_ready(results)
+
+    def token_bucket(self, plan: StepPlan) -> int:
+        return _bucket_for(plan.num_tokens, self.programs.token_buckets)
+
+    def forward(self, step: Step) -> None:
+        """Queue the plan's tokens through the layers."""
+        plan, geometry = step.plan, self.programs.geometry
+        for sequence in plan.admitted:
+            assert sequence.slot is not None
+            slot = slot_of(sequence, self.programs.capacity.max_length, geometry)
+            self._on_every_host(Worker.write_slot, pack_slot(sequence.slot, slot))
+        for copy in plan.page_copies:
+            self._on_every_host(Worker.copy_page, np.array(copy, np.int32))
+        if not plan.chunks:
+            return
+        packed = pack_step(plan, self.token_bucket(plan), geometry)
+        if step.taps is None:
+            self._on_every_host(Worker.forward, packed)
+        else:
+            tables, num_kept_rows = step.taps
+            step.hidden_states = self._on_every_host(Worker.forward, packed, *tables, num_kept_rows=num_kept_rows)
+
+    def sample(self, step: Step) -> None:
+        """Queue the head and the sampler, in as many turns as the rows need."""
+        buckets, level = self.programs.row_buckets, self._sampler_level(step.plan)
+        for start in range(0, step.plan.num_logits, buckets[-1]):
+            num_live_rows = min(step.plan.num_logits - start, buckets[-1])
+            bucket = _bucket_for(num_live_rows, buckets)
+            masks = [] if step.masks is None else [_rows_from(step.masks, start, bucket)]
+            if step.processors:  # a function cannot be sent to another host, so admission allows one only on one host
+                processors = {each: _rows_from(rows, start, bucket) for each, rows in step.processors.items()}
+                array: Any = self.worker.sample(*masks, num_rows=bucket, level=SamplerLevel.FULL, processors=processors)
+            else:
+                array = self._on_every_host(Worker.sample, *masks, num_rows=bucket, level=level)
+            step.results.append(QueuedResults(array, num_live_rows))
+
+    def collect(self, step: Step) -> list[SampledToken]:
+        """Wait for a step, and return a token for each of its logits rows."""
+        tokens = []
+        for array, num_live_rows in step.results:
+            tokens += read_results(np.asarray(array)[:num_live_rows])
+        return tokens
+
+    def _sampler_level(self, plan: StepPlan) -> SamplerLevel:
+        levels = self.programs.sampler_levels
+        if len(levels) == 1:
+            return levels[0]
+        needed = (SamplerLevel.of(chunk.sequence.params) for chunk in plan.chunks if chunk.logits_positions)
+        return max(needed, default=SamplerLevel.PLAIN)
+
+    def _on_every_host(self, call: Callable[..., Any], *arrays: np.ndarray, **numbers: int) -> Any:
+        self._hosts.order((self.name, call.__name__, numbers), arrays)
+        return call(self.worker, *arrays, **numbers)
+
+
+def follow(hosts: Hosts, runners: Sequence[ModelRunner]) -> None:
+    """On another host: make each call that the leader makes, until it closes."""
+    workers = {runner.name: runner.worker for runner in runners}
+    calls = {call.__name__: call for call in SHARED_CALLS}
+    for (runner_name, call_name, numbers), arrays in hosts.orders():
+        calls[call_name](workers[runner_name], *arrays, **numbers)
+
+
+def _bucket_for(count: int, buckets: list[int]) -> int:
+    return buckets[bisect.bisect_left(buckets, count)]
+
+
+def _rows_from(array: np.ndarray, start: int, bucket: int) -> np.ndarray:
+    """Padding repeats the last row."""
+    return array.take(range(start, start + bucket), axis=0, mode="clip")

@@ -1,0 +1,109 @@
+"""Experiments on the residual stream: the hidden states that a request keeps, and the vectors that it adds."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from pallasite.model.config import ModelConfig
+from pallasite.model.errors import RequestError
+from pallasite.runtime.execution.model_runner import ModelRunner, Step
+from pallasite.runtime.execution.taps import Taps, TapTables
+from pallasite.runtime.features.feature import Feature
+from pallasite.runtime.sampling_params import SamplingParams
+from pallasite.runtime.scheduling.plan import Chunk, StepPlan
+from pallasite.runtime.scheduling.sequence import Attachment
+from pallasite.runtime.scheduling.updates import SequenceUpdate
+
+# The counts of vectors and of kept depths are rounded up to a power of these, so that few programs are compiled.
+VECTOR_BUCKET_BASE, KEPT_BUCKET_BASE = 16, 4
+
+
+@dataclass(frozen=True, eq=False)
+class Probe:
+    """What one request asks for. A depth counts the layers that the residual stream has passed."""
+
+    kept_depths: Mapping[int, int]  # each under the layer number that the caller gave
+    vectors: Mapping[int, Float[np.ndarray, "width"]]  # by depth
+
+    @classmethod
+    def of(cls, params: SamplingParams, config: ModelConfig) -> "Probe | None":
+        if not params.hidden_states and not params.steering:
+            return None
+        vectors: dict[int, Any] = {}
+        for layer, vector in (params.steering or {}).items():
+            depth = _checked_depth(layer, config, "steering")
+            vectors[depth] = vectors.get(depth, 0) + _checked_vector(vector, layer, config)
+        kept = {int(layer): _checked_depth(layer, config, "hidden_states") for layer in params.hidden_states or ()}
+        return cls(kept, vectors)
+
+    def cache_salt(self, sequence_name: str) -> bytes:
+        if self.kept_depths:  # every position must be computed, so no cached page may serve
+            return f"kept by {sequence_name}".encode()
+        steering = b"".join(b"%8d" % depth + self.vectors[depth].tobytes() for depth in sorted(self.vectors))
+        return hashlib.sha256(steering).digest()
+
+
+PROBE = Attachment[Probe]()
+
+
+class Probes(Feature):
+    def __init__(self, runner: ModelRunner) -> None:
+        self._runner = runner
+
+    def takes_part_in(self, plan: StepPlan) -> bool:
+        return any(PROBE.of(chunk.sequence) for chunk in plan.chunks)
+
+    def before_forward(self, step: Step) -> None:
+        programs = self._runner.programs
+        probes = {place: probe for place, chunk in enumerate(step.plan.chunks) if (probe := PROBE.of(chunk.sequence))}
+        steering = [(place, *entry) for place, probe in probes.items() for entry in probe.vectors.items()]
+        kept_depths = sorted({depth for probe in probes.values() for depth in probe.kept_depths.values()})
+
+        max_sequences = min(self._runner.token_bucket(step.plan), programs.capacity.num_slots)
+        num_vectors = _next_power(VECTOR_BUCKET_BASE, max(len(steering), VECTOR_BUCKET_BASE))
+        tables = TapTables.blank(programs.model.config, max_sequences, 1 + num_vectors)
+        for row, (place, depth, vector) in enumerate(steering, 1):
+            tables.vectors[row] = vector
+            tables.vector_rows[depth, place] = row
+        tables.kept_rows[kept_depths] = range(1, len(kept_depths) + 1)
+        num_kept = min(_next_power(KEPT_BUCKET_BASE, len(kept_depths)), len(tables.kept_rows))
+        step.taps = Taps(tables, 1 + num_kept)
+
+    def amend(self, update: SequenceUpdate, chunk: Chunk, step: Step) -> SequenceUpdate:
+        probe = PROBE.of(update.sequence)
+        if probe is None or not probe.kept_depths:
+            return update
+        assert step.taps is not None
+        kept, rows = np.asarray(step.hidden_states), step.taps.tables.kept_rows
+        # Copies, so that one sequence's rows do not keep the whole step's alive.
+        states = {layer: kept[rows[depth], chunk.token_rows].copy() for layer, depth in probe.kept_depths.items()}
+        return update._replace(hidden_states=states)
+
+
+def _next_power(base: int, least: int) -> int:
+    return next(base**power for power in range(32) if base**power >= least)
+
+
+def _checked_depth(layer: int, config: ModelConfig, setting: str) -> int:
+    count = len(config.layers)
+    if not -count - 1 <= layer <= count:
+        raise RequestError(
+            f"{setting} has the layer {layer}, but they run from 0 (the embeddings) to {count}", param=setting
+        )
+    return int(layer) % (count + 1)
+
+
+def _checked_vector(given: Any, layer: int, config: ModelConfig) -> Float[np.ndarray, "width"]:
+    try:
+        vector = np.array(given, np.float32)
+    except (TypeError, ValueError):
+        vector = np.zeros(0, np.float32)
+    if vector.shape != (config.width,) or not np.isfinite(vector).all():
+        raise RequestError(
+            f"the steering for layer {layer} must be a vector of {config.width} finite numbers", param="steering"
+        )
+    return vector

@@ -1,0 +1,79 @@
+"""From the forms in which callers give a prompt to checked token ids."""
+
+import reprlib
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pallasite.model.errors import RequestError
+from pallasite.runtime.declared import is_whole
+from pallasite.runtime.text.prompt_limit import PromptLimit
+from pallasite.runtime.tokenizer import Tokenizer
+
+Prompt = str | Mapping[str, Any]
+
+
+class TokenizedPrompt(NamedTuple):
+    text: str | None
+    token_ids: list[int]
+
+
+class PromptReader:
+    """`name` is what an error calls the prompt, such as "prompt 3"."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, context_length: int) -> None:
+        self.tokenizer = tokenizer
+        self.context_length = context_length
+        self._vocab_size = vocab_size
+
+    def encode(self, text: str, name: str, add_special_tokens: bool = True, must_fit: bool = True) -> list[int]:
+        return self.tokenizer.encode_prompt(text, add_special_tokens, PromptLimit(name, self.context_length, must_fit))
+
+    def chat(
+        self,
+        messages: Any,
+        add_generation_prompt: bool = True,
+        variables: Mapping[str, Any] | None = None,
+        must_fit: bool = True,
+    ) -> Prompt:
+        """The prompt that the chat template makes of a conversation."""
+        if not isinstance(variables, Mapping | None):
+            message = f"chat_template_kwargs is {variables!r}, but must be a dict"
+            raise RequestError(message, param="chat_template_kwargs")
+        limit = PromptLimit("the conversation", self.context_length, must_fit)
+        chat = self.tokenizer.encode_chat(messages, add_generation_prompt, variables or {}, limit)
+        return {"prompt": chat.text, "prompt_token_ids": chat.token_ids}
+
+    def text_or_chat(self, given: Any) -> Prompt:
+        """For the calls that take one prompt, where a list can only be a conversation."""
+        return self.chat(given) if isinstance(given, list | tuple) else given
+
+    def read(self, prompt: Any, name: str) -> TokenizedPrompt:
+        text, token_ids = self._tokenized(prompt, name)
+        if not token_ids:
+            raise RequestError(f"{name} has no tokens; give at least one", param="prompt")
+        if len(token_ids) > self.context_length:
+            message = f"{name} has {len(token_ids):,} tokens, but the context is {self.context_length:,}; shorten it"
+            raise RequestError(message, param="prompt")
+        self.check_ids(token_ids, name, param="prompt")
+        return TokenizedPrompt(text, list(map(int, token_ids)))
+
+    def check_ids(self, token_ids: Iterable[Any], name: str, param: str) -> None:
+        for token in token_ids:
+            if not (type(token) is int or is_whole(token)) or not 0 <= token < self._vocab_size:
+                message = f"{name} has the token id {token!r}, but ids run from 0 to {self._vocab_size - 1:,}"
+                raise RequestError(message, param=param)
+
+    def _tokenized(self, prompt: Any, name: str) -> TokenizedPrompt:
+        match prompt:
+            case str(text):
+                return TokenizedPrompt(text, self.encode(text, name))
+            case {"prompt_token_ids": list() | tuple() as ids}:
+                return TokenizedPrompt(prompt.get("prompt"), list(ids))
+            case {"prompt_token_ids": ids} if getattr(ids, "ndim", 0) == 1:
+                return TokenizedPrompt(prompt.get("prompt"), np.asarray(ids).tolist())
+            case {"prompt": str(text)} if len(prompt) == 1:
+                return TokenizedPrompt(text, self.encode(text, name))
+        message = f"{name} is {reprlib.repr(prompt)}; give a string or {{'prompt_token_ids': [...]}}"
+        raise RequestError(message, param="prompt")

@@ -1,0 +1,1 @@
+"""Choosing tokens on the device, exactly, with no sort of the vocabulary."""

@@ -1,0 +1,83 @@
+"""Sampling settings as arrays, so that they are data to the compiled step and never shapes."""
+
+import hashlib
+from collections.abc import Collection
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Array, Float, Int, UInt32
+
+from pallasite.runtime.sampling_params import MAX_BIASES, MAX_STOPS, SamplingParams
+
+MAX_BIAS_ENTRIES = MAX_BIASES + 2 * MAX_STOPS  # a request's biases, its stop tokens and the model's
+NO_TOKEN = np.iinfo(np.int32).max
+SMALLEST_TEMPERATURE = 1e-30  # XLA would flush a smaller one to zero
+
+Logits = Float[Array, "rows vocab"]
+
+
+class SamplerLevel(IntEnum):
+    """How much of the sampler a request needs. Each level includes those before it."""
+
+    PLAIN = 0  # greedy, temperature and min_p
+    FILTERED = 1  # top_k and top_p
+    FULL = 2  # biases, penalties, grammars and logprobs
+
+    @classmethod
+    def of(cls, params: SamplingParams) -> "SamplerLevel":
+        penalized = params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
+        reports_logprobs = params.logprobs is not None or params.prompt_logprobs is not None
+        if penalized or reports_logprobs or params.logit_bias or params.min_tokens or params.structured_outputs:
+            return cls.FULL
+        filtered = (params.top_k or 0) > 0 or params.top_p != 1
+        return cls.FILTERED if params.temperature and filtered else cls.PLAIN
+
+
+class SamplerRows(NamedTuple):
+    """One row for each slot, or for each token to be sampled."""
+
+    key: UInt32[Any, "*rows 2"]
+    temperature: Float[Any, "*rows"]
+    min_p: Float[Any, "*rows"]
+    top_k: Int[Any, "*rows"]  # 0 keeps all
+    top_p: Float[Any, "*rows"]
+    presence_penalty: Float[Any, "*rows"]
+    frequency_penalty: Float[Any, "*rows"]
+    repetition_penalty: Float[Any, "*rows"]
+    prompt_length: Int[Any, "*rows"]
+    min_length: Int[Any, "*rows"]  # stop tokens are banned until the sequence is this long
+    logprobs: Int[Any, "*rows"]  # -1 for none
+    prompt_logprobs: Int[Any, "*rows"]
+    bias_ids: Int[Any, "*rows entries"]  # padded with ids past the vocabulary
+    biases: Float[Any, "*rows entries"]  # minus infinity marks a stop token
+
+
+def sampler_row(
+    params: SamplingParams, index: int = 0, prompt_length: int = 0, stop_token_ids: Collection[int] = ()
+) -> SamplerRows:
+    """The row of a request's `index`-th sequence, on the host."""
+    entries = list((params.logit_bias or {}).items())
+    if params.min_tokens:
+        entries += [(token, -np.inf) for token in stop_token_ids]
+    bias_ids = np.full(MAX_BIAS_ENTRIES, NO_TOKEN, np.int32)
+    bias_ids[: len(entries)] = [token for token, _ in entries]
+    biases = np.zeros(MAX_BIAS_ENTRIES, np.float32)
+    biases[: len(entries)] = [bias for _, bias in entries]
+    digest = hashlib.sha256(f"{params.seed} {index}".encode()).digest()
+    return SamplerRows(
+        key=np.frombuffer(digest[:8], "<u4"),
+        temperature=np.float32(params.temperature and max(params.temperature, SMALLEST_TEMPERATURE)),
+        min_p=np.float32(params.min_p),
+        top_k=np.int32(min(max(params.top_k or 0, 0), NO_TOKEN)),
+        top_p=np.float32(params.top_p),
+        presence_penalty=np.float32(params.presence_penalty),
+        frequency_penalty=np.float32(params.frequency_penalty),
+        repetition_penalty=np.float32(params.repetition_penalty),
+        prompt_length=np.int32(prompt_length),
+        min_length=np.int32(prompt_length + params.min_tokens),
+        logprobs=np.int32(-1 if params.logprobs is None else params.logprobs),
+        prompt_logprobs=np.int32(params.prompt_logprobs or 0),
+        bias_ids=bias_ids,
+        biases=biases,
+    )

@@ -1,0 +1,99 @@
+"""The sampler: from logits to a token and its logprobs.
+
+`sample` serves every setting, and skips work that no row asks for by branches inside one compiled program. On a GPU
+the host waits for each such branch and loop, so `sample_unbranched` serves the common settings with none.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Int, UInt32
+
+from pallasite.runtime.sampling import draw, filters, penalties
+from pallasite.runtime.sampling.logprobs import logprobs_of
+from pallasite.runtime.sampling.results import no_logprobs, pack_results
+from pallasite.runtime.sampling.rows import Logits, SamplerRows
+
+
+class SamplerInput(NamedTuple):
+    """One row for each position whose next token is wanted."""
+
+    logits: Logits  # the model's own, from which logprobs are taken
+    slots: Int[Array, "rows"]
+    positions: Int[Array, "rows"]
+    is_live: Bool[Array, "rows"]  # the other rows are padding
+    masks: UInt32[Array, "rows words"] | None = None  # a bit for each token that may be chosen
+    processed_logits: Logits | None = None  # what to choose from, where a logits processor has run
+
+
+def sample(
+    batch: SamplerInput, rows: SamplerRows, token_ids: Int[Array, "slots length"], num_known_ids: int
+) -> Int[Array, "rows columns"]:
+    """Within a prompt the next token is already in `token_ids`, and is only scored."""
+    logits, positions = batch.logits, batch.positions
+    is_scored = positions + 1 < rows.prompt_length
+    is_chosen = batch.is_live & ~is_scored
+    is_random = is_chosen & (rows.temperature > 0)
+    is_biased = is_chosen & (rows.bias_ids[:, 0] < logits.shape[1])
+    has_penalty = (rows.presence_penalty != 0) | (rows.frequency_penalty != 0) | (rows.repetition_penalty != 1)
+    is_penalized = is_chosen & has_penalty
+
+    scores = logits if batch.processed_logits is None else batch.processed_logits
+    scores = penalties.ban_unknown_ids(scores, num_known_ids)
+    if batch.masks is not None:
+        scores = penalties.apply_masks(scores, batch.masks)
+
+    def adjust_and_choose() -> Int[Array, "rows"]:
+        biased = _if_any(is_biased, lambda: penalties.add_biases(scores, rows, positions), otherwise=scores)
+        penalized = _if_any(
+            is_penalized,
+            lambda: penalties.apply_penalties(biased, rows, token_ids[batch.slots], positions),
+            otherwise=biased,
+        )
+        return lax.cond(
+            is_random.any(), lambda: _draw(penalized, rows, positions, is_random), lambda: draw.argmax(penalized)
+        )
+
+    chosen = lax.cond((is_random | is_biased | is_penalized).any(), adjust_and_choose, lambda: draw.argmax(scores))
+    tokens = jnp.where(is_scored, token_ids[batch.slots, positions + 1], chosen)
+    num_top = jnp.where(batch.is_live, jnp.where(is_scored, rows.prompt_logprobs, rows.logprobs), -1)
+    logprobs = _if_any(
+        num_top >= 0,
+        lambda: logprobs_of(logits, tokens, num_top.max(), num_known_ids).packed(),
+        otherwise=no_logprobs(len(logits)),
+    )
+    return pack_results(logits, tokens, logprobs)
+
+
+def sample_unbranched(
+    batch: SamplerInput, rows: SamplerRows, num_known_ids: int, filtered: bool
+) -> Int[Array, "rows columns"]:
+    """`sample`, for rows whose `SamplerLevel` is plain, or at most filtered."""
+    is_random = rows.temperature > 0
+    scores = draw.apply_temperature(penalties.ban_unknown_ids(batch.logits, num_known_ids), rows, is_random)
+    floor = filters.min_p_floor(rows.min_p)
+    if filtered:
+        floor = jnp.maximum(floor, filters.top_k_floor(scores, rows.top_k, unrolled=True))
+        floor = jnp.maximum(floor, filters.top_p_floor(scores, floor, rows.top_p))
+    tokens = draw.argmax(draw.add_noise(scores, floor, rows, batch.positions, is_random))
+    return pack_results(batch.logits, tokens, no_logprobs(len(tokens)))
+
+
+def _draw(
+    scores: Logits, rows: SamplerRows, positions: Int[Array, "rows"], is_random: Bool[Array, "rows"]
+) -> Int[Array, "rows"]:
+    scores = draw.apply_temperature(scores, rows, is_random)
+    top_k_floor = filters.top_k_floor(scores, jnp.where(is_random, rows.top_k, 0), unrolled=False)
+    floor = jnp.maximum(filters.min_p_floor(rows.min_p), top_k_floor)
+    noisy = draw.add_noise(scores, floor, rows, positions, is_random)
+    drawn = draw.argmax(noisy)
+    has_top_p = is_random & (rows.top_p < 1)
+    return _if_any(
+        has_top_p, lambda: draw.redraw_within_top_p(drawn, scores, noisy, rows.top_p, has_top_p), otherwise=drawn
+    )
+
+
+def _if_any(is_needed: Bool[Array, "rows"], compute: Callable[[], Array], otherwise: Array) -> Array:
+    return lax.cond(is_needed.any(), compute, lambda: otherwise)

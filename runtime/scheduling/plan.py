@@ -1,0 +1,40 @@
+"""What the scheduler decides for one step."""
+
+from dataclasses import dataclass, field
+
+from pallasite.runtime.cache.manager import PageCopy
+from pallasite.runtime.scheduling.sequence import Sequence
+
+
+@dataclass(slots=True)
+class Chunk:
+    """One sequence's share of a step."""
+
+    sequence: Sequence
+    positions: range  # of the tokens to compute
+    logits_positions: range  # the last of those, whose logits are wanted
+    draft_token_ids: list[int]  # the tokens at its last positions, if they are guesses
+    first_token_row: int  # in the step's flat batch
+    first_logits_row: int  # among the step's logits
+
+    @property
+    def token_rows(self) -> slice:
+        return slice(self.first_token_row, self.first_token_row + len(self.positions))
+
+    @property
+    def logits_rows(self) -> slice:
+        return slice(self.first_logits_row, self.first_logits_row + len(self.logits_positions))
+
+
+@dataclass(slots=True)
+class StepPlan:
+    admitted: list[Sequence] = field(default_factory=list)  # those that have just been given a slot
+    page_copies: list[PageCopy] = field(default_factory=list)  # to be made before anything is computed
+    chunks: list[Chunk] = field(default_factory=list)
+    num_tokens: int = 0
+    num_logits: int = 0
+
+    def add_chunk(self, sequence: Sequence, positions: range, logits_positions: range, drafts: list[int]) -> None:
+        self.chunks.append(Chunk(sequence, positions, logits_positions, drafts, self.num_tokens, self.num_logits))
+        self.num_tokens += len(positions)
+        self.num_logits += len(logits_positions)

@@ -1,0 +1,117 @@
+"""Deciding what each step computes.
+
+There is one rule: each sequence, oldest first, gets as many of the tokens that it still needs as the step's budget
+allows. Prefill, chunked prefill, decoding, checking drafts and resuming after a preemption are all that rule.
+"""
+
+from collections import deque
+from collections.abc import Set
+
+from pallasite.runtime.cache.manager import CacheManager
+from pallasite.runtime.scheduling.plan import StepPlan
+from pallasite.runtime.scheduling.sequence import Sequence
+
+
+class Scheduler:
+    def __init__(self, cache: CacheManager, num_slots: int, num_stages: int = 1) -> None:
+        self.cache = cache
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # the oldest first
+        self._free_slots = list(reversed(range(num_slots)))
+        self._num_stages = num_stages
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+
+    def remove(self, sequences: Set[Sequence]) -> None:
+        """The device runs steps in order, so pages and slots may be reused while a queued step still has them."""
+        running = [sequence for sequence in sequences if sequence.slot is not None]
+        for sequence in running:
+            self._stop_running(sequence)
+        if len(running) < len(sequences):
+            self.waiting = deque(sequence for sequence in self.waiting if sequence not in sequences)
+
+    def plan(self, pipelined: bool = True) -> StepPlan:
+        """The next step. The tokens of earlier steps need not have reached the host yet."""
+        plan = StepPlan()
+        num_running = len(self.running)
+        takes_turns = pipelined and self._num_stages > 1
+        for sequence in self._next_in_pipeline() if takes_turns else self.running:
+            was_preempted = sequence.slot is None
+            if self._budget(plan) and sequence.num_tokens < sequence.max_length and not was_preempted:
+                self._schedule(sequence, plan)
+        pool_is_full = len(self.running) < num_running
+        while not pool_is_full and self._budget(plan) and (admitted := self._admit_next(plan)):
+            self._schedule(admitted, plan)
+        return plan
+
+    def rewind(self, sequence: Sequence, num_valid_tokens: int | None = None) -> None:
+        """After wrong drafts, go on from the sequence's last token, or from an earlier one that differs."""
+        sequence.next_logits_position = len(sequence.token_ids) - 1
+        self.cache.truncate(sequence, sequence.next_logits_position)
+        if num_valid_tokens is not None:
+            self.cache.truncate(sequence, num_valid_tokens)
+
+    def reset_cache(self) -> None:
+        """After the weights change, no page is right: running sequences compute their tokens again."""
+        while self.running:
+            self._preempt_youngest()
+        self.cache.reset()
+
+    def _budget(self, plan: StepPlan) -> int:
+        return self.cache.geometry.max_step_tokens - plan.num_tokens
+
+    def _admit_next(self, plan: StepPlan) -> Sequence | None:
+        """Give the head of the queue a slot and its cached prefix, if all its tokens would fit in the pool."""
+        if not self.waiting or not self._free_slots:
+            return None
+        sequence = self.waiting[0]
+        if sequence.awaits_token:  # it was preempted, and its new slot must be told that token
+            return None
+        copies = self.cache.start(sequence, sequence.num_tokens, max_cached_tokens=sequence.next_logits_position)
+        if copies is None:
+            return None
+        if sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = sequence.num_computed_tokens
+        sequence.slot = self._free_slots.pop()
+        self.running.append(self.waiting.popleft())
+        plan.admitted.append(sequence)
+        plan.page_copies += copies
+        return sequence
+
+    def _schedule(self, sequence: Sequence, plan: StepPlan) -> None:
+        """Add the sequence's next chunk to the plan, preempting the youngest sequences until it fits."""
+        drafts = sequence.draft_token_ids
+        sequence.draft_token_ids = []
+        num_tokens = sequence.num_tokens
+        start = sequence.num_computed_tokens
+        end = min(num_tokens + len(drafts), start + self._budget(plan))
+        while not self.cache.grow(sequence, end - start):
+            if self._preempt_youngest() is sequence:
+                return
+        scheduled_drafts = drafts[: max(end - num_tokens, 0)]
+        plan.add_chunk(sequence, range(start, end), range(sequence.next_logits_position, end), scheduled_drafts)
+        sequence.next_logits_position = max(sequence.next_logits_position, end)
+
+    def _next_in_pipeline(self) -> list[Sequence]:
+        """The first stage learns a token only through the host, so decoding sequences take turns: a share a stage."""
+        ready = [sequence for sequence in self.running if not sequence.awaits_token]
+        decoding = [sequence for sequence in ready if sequence.num_computed_tokens + 1 == sequence.num_tokens]
+        share = -(-len(self.running) // self._num_stages)
+        resting = set(decoding[share:])
+        return [sequence for sequence in ready if sequence not in resting]
+
+    def _preempt_youngest(self) -> Sequence:
+        youngest = self.running[-1]
+        self._stop_running(youngest)
+        youngest.num_preemptions += 1
+        self.waiting.appendleft(youngest)
+        return youngest
+
+    def _stop_running(self, sequence: Sequence) -> None:
+        assert sequence.slot is not None
+        self.cache.free(sequence)
+        self._free_slots.append(sequence.slot)
+        self.running.remove(sequence)
+        sequence.slot = None
+        sequence.draft_token_ids = []
