@@ -1,5 +1,7 @@
 """What every input format is read into."""
 
+import json
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -16,9 +18,18 @@ class Entry(NamedTuple):
     fields: dict[str, Any]
     problem: str | None = None  # why it cannot be answered, if reading it showed that
     inert: frozenset[str] = frozenset()  # fields that are only carried into the record, whatever their names
+    as_written: dict[str, str] | None = None  # a table's row, before its names and its settings were interpreted
+    prompt_parts: tuple[str, ...] = ()  # from a template: its own texts, and between each two of them a cell
+
+    @property
+    def cells(self) -> Mapping[str, Any]:
+        """What a table of answers repeats."""
+        return self.fields if self.as_written is None else self.as_written
 
     def asked(self) -> dict[str, Any]:
         """The fields that may say what to generate."""
+        if self.prompt_parts:
+            return {"prompt": "".join(self.prompt_parts)}
         return as_meant({name: value for name, value in self.fields.items() if name not in self.inert})
 
 
@@ -28,6 +39,18 @@ def as_meant(fields: Mapping[str, Any]) -> dict[str, Any]:
     if "max_completion_tokens" in meant:
         meant["max_tokens"] = meant.pop("max_completion_tokens")
     return meant
+
+
+def as_text(value: Any) -> str:
+    """A cell as a prompt or a CSV file shows it."""
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def usual_spelling(name: str) -> str:
+    """A column named "Max Tokens" is max_tokens."""
+    return re.sub("[ -]", "_", name.strip().casefold())
 
 
 def _whole(value: Any) -> Any:
@@ -44,6 +67,9 @@ class LineSet:
     def add(self, line: int) -> None:
         self._bits.extend(bytes(max(0, line // 8 + 1 - len(self._bits))))
         self._bits[line // 8] |= 1 << line % 8
+
+    def count_up_to(self, line: int) -> int:
+        return (int.from_bytes(self._bits, "little") & (2 << line) - 1).bit_count()
 
     def __contains__(self, line: int) -> bool:
         return line // 8 < len(self._bits) and bool(self._bits[line // 8] >> line % 8 & 1)

@@ -5,14 +5,15 @@ The digests are part of the stored format: a change to what they cover needs a n
 
 import dataclasses
 import json
-import os
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pallasite.batch.errors import BatchError
+from pallasite.batch.scratch import replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # The other options change only speed, memory and rounding.
 ANSWER_CHANGING_OPTIONS = (
     "dtype",
@@ -23,7 +24,6 @@ ANSWER_CHANGING_OPTIONS = (
     "seed",
     "allow_control_tokens",
 )
-START_OVER = "name another output, or delete this one to start over"
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,11 @@ class Identity:
     model_digest: str
     settings: dict[str, Any]  # only those that are not at their default, so that a release may add new ones
     named_templates_digest: str | None = None  # a job file without it is resumed without that check
+    table_digests: list[str] = dataclasses.field(default_factory=list)  # of the last tables that the job wrote
+    format_version: int = FORMAT_VERSION  # that of its first run
 
     @classmethod
-    def read_beside(cls, output: Path) -> "Identity":
+    def read_beside(cls, output: Path, start_over: str) -> "Identity":
         path = job_file(output)
         try:
             stored = json.loads(path.read_bytes())
@@ -46,22 +48,30 @@ class Identity:
                 return cls(**{name: stored[name] for name in names})
         except FileNotFoundError:
             raise BatchError(
-                f"{output} is not empty, and has no {path.name} beside it to say which job wrote it; {START_OVER}"
+                f"{output} is begun, but has no {path.name} beside it to say which job wrote it; {start_over}"
             ) from None
         except (OSError, ValueError, KeyError, TypeError) as error:
-            raise BatchError(f"{path} is damaged or cannot be read ({error!r}); restore it, or {START_OVER}") from None
+            raise BatchError(f"{path} is damaged or cannot be read ({error!r}); restore it, or {start_over}") from None
         raise BatchError(
             f"{path} has format version {version}, but this release reads up to {FORMAT_VERSION}; upgrade Pallasite"
         )
 
     def write_beside(self, output: Path) -> None:
-        """Only beside an empty output, whose job file is never read: a torn one does no harm."""
-        with job_file(output).open("w") as file:
-            print(json.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}, indent=2), file=file)
-            file.flush()
-            os.fsync(file.fileno())
+        with replacing(job_file(output)) as partial:
+            stored = {"format_version": self.format_version, **dataclasses.asdict(self)}
+            partial.write_text(json.dumps(stored, indent=2) + "\n")
 
-    def check_resumes(self, first: "Identity", output: Path) -> None:
+    def with_max_tokens_raised_to(self, other: "Identity") -> "Identity":
+        """Unchanged unless the other's `max_tokens` is larger. Having none is larger than any."""
+        ours, theirs = (each.settings.get("max_tokens", math.inf) for each in (self, other))
+        if not isinstance(ours, int) or theirs <= ours:
+            return self
+        settings = self.settings | {"max_tokens": theirs}
+        if theirs == math.inf:
+            del settings["max_tokens"]
+        return dataclasses.replace(self, settings=settings)
+
+    def check_resumes(self, first: "Identity", output: Path, start_over: str) -> None:
         if self.input_digest != first.input_digest:
             problem = f"another input ({first.input}, as it was then)"
         elif self.model_digest != first.model_digest:
@@ -75,9 +85,11 @@ class Identity:
                 f"{name} was {_shown(old)}, not {_shown(new)}" for name, old, new in changes if old != new
             )
             problem = f"other settings ({listed})"
+            if self.settings == first.with_max_tokens_raised_to(self).settings:
+                start_over = f"add --retry-errors to give the failed rows more tokens, {start_over}"
         else:
             return
-        raise BatchError(f"{output} belongs to a job with {problem}; use the same to resume it, {START_OVER}")
+        raise BatchError(f"{output} belongs to a job with {problem}; use the same to resume it, {start_over}")
 
 
 def job_file(output: Path) -> Path:

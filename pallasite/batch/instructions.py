@@ -86,7 +86,8 @@ class Instructions:
             own["seed"] = self._seed_of(entry)
         params = dataclasses.replace(self.sampling, **own)
         request = engine.make_request(self._prompt(engine.prompts, fields), params)
-        return self._once_finished(entry, [request], lambda: records.simple_record(entry, request.output()))
+        shape = params.structured_outputs
+        return self._once_finished(entry, [request], lambda: records.simple_record(entry, request.output(), shape))
 
     def _openai(self, engine: "Engine", entry: Entry) -> Work:
         fields, body = entry.fields, entry.fields.get("body")

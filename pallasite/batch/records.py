@@ -2,18 +2,22 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+from pallasite.batch.answer_shape import is_whole_answer
 from pallasite.batch.entries import Entry
 from pallasite.protocol import ApiError
 from pallasite.protocol.logprobs import LOWEST
 from pallasite.runtime.outputs import CompletionOutput, Logprob, RequestOutput
+from pallasite.runtime.structured_params import StructuredOutputsParams
 
 ID_PREFIX = "batch_req_"
 OPENINGS = (b'{"line": ', b'{"id": "' + ID_PREFIX.encode())
 ANSWER_FIELDS = ("generated_text", "finish_reason", "num_input_tokens", "num_generated_tokens")
 OWN_FIELDS = frozenset({"line", *ANSWER_FIELDS, "outputs", "prompt_token_logprobs", "error"})
+CUT_BY_LENGTH = "the answer ran out of tokens before it was whole; use --retry-errors with a larger --max-tokens"
+CUT_BY_STOP = "a stop string or a stop token ended the answer before it was whole; leave it out"
 # Lone surrogates have no UTF-8, and some readers take the other three for line ends.
 _UNSAFE = re.compile("[\x85\u2028\u2029\ud800-\udfff]")
 _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False)
@@ -25,19 +29,26 @@ class Record(NamedTuple):
     failed: bool
     input_tokens: int = 0
     generated_tokens: int = 0
+    cut_off: bool = False
 
 
 def echo(entry: Entry, dialect: str) -> dict[str, Any]:
     """The part of a record that comes from the input."""
     if dialect == "openai":
         return {"id": f"{ID_PREFIX}{entry.line}", "custom_id": entry.fields.get("custom_id")}
-    carried = {"line": entry.line}
-    for name, value in entry.fields.items():
+    names = renamed(entry.fields, OWN_FIELDS, "input_")
+    return {"line": entry.line} | dict(zip(names, entry.fields.values(), strict=True))
+
+
+def renamed(names: Collection[str], taken: Collection[str], prefix: str) -> list[str]:
+    """Each name that is taken gets the prefix, as often as it needs to be free."""
+    result: list[str] = []
+    for name in names:
         free = name
-        while free in OWN_FIELDS or (free != name and (free in entry.fields or free in carried)):
-            free = f"input_{free}"
-        carried[free] = value
-    return carried
+        while free in taken or (free != name and (free in names or free in result)):
+            free = prefix + free
+        result.append(free)
+    return result
 
 
 def answer_fields(result: RequestOutput) -> dict[str, Any]:
@@ -51,16 +62,19 @@ def answer_fields(result: RequestOutput) -> dict[str, Any]:
     return fields
 
 
-def simple_record(entry: Entry, result: RequestOutput) -> Record:
-    answer = answer_fields(result)
-    data = _encoded(echo(entry, "simple") | answer | {"error": None})
-    return Record(entry.line, data, False, answer["num_input_tokens"], answer["num_generated_tokens"])
+def simple_record(entry: Entry, result: RequestOutput, shape: StructuredOutputsParams | None) -> Record:
+    """An answer that ends inside its `shape` is an error, which keeps the text that there is."""
+    record = echo(entry, "simple") | answer_fields(result) | {"error": None}
+    for output in result.outputs:
+        if not is_whole_answer(shape, output.text, output.finish_reason):
+            cause, param = (CUT_BY_LENGTH, "max_tokens") if output.finish_reason == "length" else (CUT_BY_STOP, "stop")
+            record["error"] = {"code": "incomplete_answer", "message": cause, "param": param, "line": entry.line}
+    return _with_answer(entry, record)
 
 
 def openai_record(entry: Entry, body: dict[str, Any]) -> Record:
-    response, usage = {"status_code": 200, "request_id": body["id"], "body": body}, body["usage"]
-    data = _encoded(echo(entry, "openai") | {"response": response, "error": None})
-    return Record(entry.line, data, False, usage["prompt_tokens"], usage["completion_tokens"])
+    response = {"status_code": 200, "request_id": body["id"], "body": body}
+    return _with_answer(entry, echo(entry, "openai") | {"response": response, "error": None})
 
 
 def error_record(entry: Entry, dialect: str, error: ApiError) -> Record:
@@ -74,8 +88,32 @@ def line_of(record: Any) -> int:
     return int(str(record["line"] if "line" in record else record["id"]).removeprefix(ID_PREFIX))
 
 
+def answer_in(record: dict[str, Any]) -> dict[str, Any]:
+    """The answer's fields as the simple dialect names them, whichever the record has. `error` is its message."""
+    answer = {name: record[name] for name in record.keys() & OWN_FIELDS - {"line"}}
+    if "line" not in record and record["response"]:
+        choices, usage = (record["response"]["body"][name] for name in ("choices", "usage"))
+        texts = [each["message"]["content"] if "message" in each else each["text"] for each in choices]
+        values = texts[0], choices[0]["finish_reason"], usage["prompt_tokens"], usage["completion_tokens"]
+        answer |= dict(zip(ANSWER_FIELDS, values, strict=True)) | ({"outputs": choices} if len(choices) > 1 else {})
+    return answer | {"error": record["error"] and record["error"]["message"]}
+
+
+def is_cut_off(record: dict[str, Any]) -> bool:
+    """Whether any of its samples ran out of tokens. A prompt that was only scored has no answer to cut."""
+    answer = answer_in(record)
+    reasons = [sample.get("finish_reason") for sample in answer.get("outputs", [answer])]
+    return "length" in reasons and bool(answer["num_generated_tokens"])
+
+
 def could_begin_record(data: bytes) -> bool:
     return any(data.startswith(opening) or opening.startswith(data) for opening in OPENINGS)
+
+
+def _with_answer(entry: Entry, record: dict[str, Any]) -> Record:
+    answer = answer_in(record)
+    tokens = answer["num_input_tokens"], answer["num_generated_tokens"]
+    return Record(entry.line, _encoded(record), record["error"] is not None, *tokens, is_cut_off(record))
 
 
 def _output(output: CompletionOutput) -> dict[str, Any]:

@@ -6,12 +6,15 @@ import dataclasses
 import itertools
 import re
 import reprlib
+from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from pallasite.batch.entries import MAX_LINE, TOO_LONG, Entry
+from pallasite.batch.entries import MAX_LINE, TOO_LONG, Entry, usual_spelling
 from pallasite.batch.errors import BatchError
 from pallasite.batch.lines import Lines, NumberedLine, is_blank
+from pallasite.batch.prompt_template import PromptTemplate
 from pallasite.runtime.sampling_params import SamplingParams
 
 DELIMITERS = "\t,;|"
@@ -27,42 +30,73 @@ KNOWN_COLUMNS = {"prompt", "id", "custom_id", *SETTING_KINDS}
 
 
 class Header(NamedTuple):
-    names: list[str]
+    labels: list[str]  # as they are written
     delimiter: str
     spaced: bool  # typed by hand, with a space after each delimiter
 
 
-def read_table(lines: Lines) -> Iterator[Entry]:
+def read_table(lines: Lines, template: PromptTemplate | None = None) -> Iterator[Entry]:
+    """With a template, every column is data. Without one, some are settings, and one is the prompt."""
     rest = lines.strictly()
-    header = next(filter(None, (header_of(text) for _, text in itertools.islice(rest, HEADER_WITHIN))), None)
-    if header is None:
-        raise BatchError(
-            f"{lines.path} has no column named prompt; add a header that names it, or, if each line is a prompt, "
-            "give --format text"
-        )
-    names = header.names
-    if twice := next((name for name in names if name and names.count(name) > 1), None):
-        raise BatchError(f"{lines.path} has two columns named {twice!r}; rename one")
+    header = _find_header(rest, template, lines.path)
+    labels = header.labels
+    names = labels if template else list(map(_name, labels))
+    refuse_repeated(names, lines.path)
     index, inert = 0, frozenset(names) - KNOWN_COLUMNS
+    known_names = list(map(_name, labels))
     for line, size, cells in _rows(rest, header, lines):
         if isinstance(cells, str):
             yield Entry(index, line, 0, {}, cells)
-        elif all(map(is_blank, cells)) or (len(names) > 1 and all(map(str.__eq__, map(_name, cells), names))):
+        elif all(map(is_blank, cells)) or (len(names) > 1 and all(map(str.__eq__, map(_name, cells), known_names))):
             continue  # an empty row, or the header of a second file that was joined on
+        elif template:
+            yield Entry(index, line, size, _by_name(labels, cells), _surplus(labels, cells))
         else:
-            yield Entry(index, line, size, *_fields(names, cells), inert)
+            fields = _with_settings_read(_by_name(names, cells))
+            problem = _surplus(names, cells) or _problem_with(fields)
+            yield Entry(index, line, size, fields, problem, inert, as_written=_by_name(labels, cells))
         index += 1
 
 
-def header_of(text: str) -> Header | None:
-    """The line as a header, if it names a prompt column."""
-    found = []
+def header_of(text: str, template: PromptTemplate | None = None) -> Header | None:
+    """The line as a header, if it names the template's columns, or else a prompt column."""
+
+    def is_header(header: Header) -> bool:
+        return not template.missing_from(header.labels) if template else "prompt" in map(_name, header.labels)
+
+    return max(filter(is_header, _readings(text)), key=lambda header: len(header.labels), default=None)
+
+
+def refuse_repeated(names: list[str], path: Path) -> None:
+    if twice := next((name for name, count in Counter(names).items() if name and count > 1), None):
+        raise BatchError(f"{path} has two columns named {twice!r}; rename one")
+
+
+def _find_header(lines: Iterator[NumberedLine], template: PromptTemplate | None, path: Path) -> Header:
+    passed: list[list[str]] = []
+    for _, text in itertools.islice(lines, HEADER_WITHIN):
+        if header := header_of(text, template):
+            return header
+        passed += [each.labels for each in _readings(text)]
+    if template:
+        template.check_columns(_likeliest_header(passed, template), path)
+    raise BatchError(
+        f"{path} has no column named prompt; name the columns that make the prompt in --template, as in "
+        '"Classify: {title}", or, if each line is a prompt, give --format text'
+    )
+
+
+def _likeliest_header(readings: list[list[str]], template: PromptTemplate) -> list[str]:
+    """For a message: the first that has most of the template's columns, or else the first with several."""
+    return min(readings, key=lambda labels: (len(template.missing_from(labels)), sum(map(bool, labels)) < 2))
+
+
+def _readings(text: str) -> Iterator[Header]:
+    """The line, split at each delimiter in turn."""
     for delimiter in ONE_COLUMN + DELIMITERS:
         with contextlib.suppress(csv.Error):
-            names = [_name(cell) for cell in next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])]
-            if "prompt" in names:
-                found.append(Header(names, delimiter, delimiter + " " in text))
-    return max(found, key=lambda header: len(header.names), default=None)
+            cells = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
+            yield Header([cell.strip() for cell in cells], delimiter, delimiter + " " in text)
 
 
 def _rows(rest: Iterator[NumberedLine], header: Header, lines: Lines) -> Iterator[tuple[int, int, list[str] | str]]:
@@ -96,22 +130,31 @@ def _rows(rest: Iterator[NumberedLine], header: Header, lines: Lines) -> Iterato
                 yield line, 0, 'text follows a cell\'s closing quote; write each quote within a cell twice ("")'
 
 
-def _fields(names: list[str], cells: list[str]) -> tuple[dict[str, Any], str | None]:
-    fields: dict[str, Any] = {}
-    for column, (name, cell) in enumerate(itertools.zip_longest(names, cells[: len(names)], fillvalue=""), 1):
-        if name or cell:
-            fields[name or f"column {column}"] = _setting(name, cell) if name in SETTING_KINDS else cell
-    if not all(map(is_blank, cells[len(names) :])):
-        return fields, f"the row has {len(cells)} cells, but the header has {len(names)}; put the prompt in quotes"
+def _by_name(names: list[str], cells: list[str]) -> dict[str, str]:
+    pairs = itertools.zip_longest(names, cells[: len(names)], fillvalue="")
+    return {name or f"column {column}": cell for column, (name, cell) in enumerate(pairs, 1) if name or cell}
+
+
+def _surplus(names: list[str], cells: list[str]) -> str | None:
+    if all(map(is_blank, cells[len(names) :])):
+        return None
+    return f"the row has {len(cells)} cells, but the header has {len(names)}; put text that has the delimiter in quotes"
+
+
+def _with_settings_read(cells: dict[str, str]) -> dict[str, Any]:
+    return {name: _setting(name, cell) if name in SETTING_KINDS else cell for name, cell in cells.items()}
+
+
+def _problem_with(fields: dict[str, Any]) -> str | None:
     for name, kind in SETTING_KINDS.items():
         if kind != list[str] and isinstance(fields.get(name), str):
             wanted = "true or false" if kind is bool else "a plain number, with no thousands separator"
-            return fields, f"{name} is {reprlib.repr(fields[name])}; write {wanted}, or leave the cell empty"
-    return fields, None if fields["prompt"].strip() else "the row's prompt is empty; fill it in"
+            return f"{name} is {reprlib.repr(fields[name])}; write {wanted}, or leave the cell empty"
+    return None if fields["prompt"].strip() else "the row's prompt is empty; fill it in"
 
 
 def _name(cell: str) -> str:
-    usual = re.sub("[ -]", "_", cell.strip().casefold())
+    usual = usual_spelling(cell)
     return usual if usual in KNOWN_COLUMNS else cell.strip()
 
 

@@ -12,6 +12,7 @@ import typer
 
 import pallasite
 from pallasite.cli.flags import ModelFlag
+from pallasite.model.errors import OptionError
 from pallasite.runtime.options import DEFAULT_MODEL, EngineOptions
 from pallasite.runtime.sampling_params import SamplingParams
 
@@ -19,12 +20,32 @@ SOME_LINES_FAILED = 3  # 1 is a crash, and 2 a refusal
 
 
 def batch(
-    input: Annotated[Path, typer.Argument(help="Prompts, as JSONL, CSV, TSV or plain text.", show_default=False)],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The JSONL file of results.", show_default=False)],
+    input: Annotated[
+        Path, typer.Argument(help="Rows, as CSV, TSV, Parquet, JSON, JSONL or plain text.", show_default=False)
+    ],
+    output: Annotated[
+        Path,
+        typer.Option("--output", "-o", help="A table (.csv, .tsv, .parquet), or else JSONL.", show_default=False),
+    ],
     model: ModelFlag = DEFAULT_MODEL,
-    format: Annotated[str | None, typer.Option(help="jsonl, csv (or TSV) or text, if the name does not tell.")] = None,
+    template: Annotated[
+        str | None, typer.Option(help='A prompt made of columns, such as "Classify: {title}", or a file with one.')
+    ] = None,
+    json_schema: Annotated[
+        str | None, typer.Option(help="A JSON schema for the answers, or a file with one. Its fields become columns.")
+    ] = None,
+    choices: Annotated[
+        list[str] | None, typer.Option(help="The answers to choose from, with commas between; or repeat the flag.")
+    ] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Send each prompt as a user's message.")] = False,
     system: Annotated[str | None, typer.Option(help="A system message for every prompt; implies --chat.")] = None,
+    limit: Annotated[int | None, typer.Option(help="Answer only this many rows; a later run goes on.")] = None,
+    retry_errors: Annotated[
+        bool, typer.Option("--retry-errors", help="Answer the failed rows again; --max-tokens may be larger.")
+    ] = False,
+    format: Annotated[
+        str | None, typer.Option(help="jsonl, csv (or TSV), parquet or text, if the name does not tell.")
+    ] = None,
     served_model_name: Annotated[str | None, typer.Option(help="The model that OpenAI requests ask for.")] = None,
     ray: Annotated[str | None, typer.Option(help="Run on Ray: local, or a cluster's HOST:PORT.")] = None,
     replicas: Annotated[int | None, typer.Option(help="Copies of the model on Ray. Default: 1.")] = None,
@@ -32,16 +53,21 @@ def batch(
     sampling: SamplingParams,
     options: EngineOptions,
 ) -> None:
-    """Answer a file of prompts. After any stop, the same command resumes."""
-    with _stoppable(f"Stopped. {output} keeps what was finished; the same command resumes."):
+    """Answer each row of a file. After any stop, the same command resumes."""
+    with _stoppable("Stopped. What was finished is kept; the same command resumes."):
         summary = pallasite.run_batch(
             input,
             output,
             model,
             sampling,
             format=format,
+            template=template,
+            json_schema=json_schema,
+            choices=_listed(choices),
             chat=chat,
             system=system,
+            limit=limit,
+            retry_errors=retry_errors,
             served_model_name=served_model_name,
             ray=ray,
             replicas=replicas,
@@ -50,6 +76,16 @@ def batch(
     print(f"{output}: {summary}", file=sys.stderr)
     if summary.num_errors:
         raise typer.Exit(SOME_LINES_FAILED)
+
+
+def _listed(choices: list[str] | None) -> list[str] | None:
+    """A flag that is given once holds the whole list. If it is repeated, a choice may have commas of its own."""
+    if choices and len(choices) == 1:
+        listed = [choice.strip() for choice in choices[0].split(",")]
+        if len(listed) == 1:
+            raise OptionError(f"--choices has only {listed[0]!r}; put commas between them, as in --choices yes,no")
+        return listed
+    return choices or None
 
 
 @contextlib.contextmanager

@@ -71,8 +71,8 @@ def test_max_completion_tokens_limits_a_simple_line_as_it_does_a_call(job):
 def test_names_that_would_mislead_are_pointed_out(job):
     with pytest.raises(OptionError, match="served_model_name is for OpenAI"):
         job.write([{"prompt": "a"}]).run(GREEDY, served_model_name="gpt-4o")
-    job.output = job.folder / "out.csv"
-    with pytest.warns(UserWarning, match="JSON lines, not a table"):
+    job.output = job.folder / "out.xlsx"
+    with pytest.warns(UserWarning, match="JSON lines, whatever its name"):
         job.run(GREEDY)
 
 
@@ -170,7 +170,7 @@ def test_a_line_that_fails_while_it_runs_gets_an_error_record(job, tmp_path):
 
 def test_a_failed_step_blames_no_line(job, seeded, monkeypatch):
     job.write([{"prompt": "Iron"}] * 3)
-    monkeypatch.setattr(seeded._engine.loop, "step", lambda: 1 / 0)
+    monkeypatch.setattr(seeded._engine._current_loop(), "step", lambda: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         job.run(GREEDY)
     assert job.records() == [] and job.run(GREEDY).num_errors == 0

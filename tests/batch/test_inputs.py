@@ -1,6 +1,5 @@
 """Files as people save them read like clean ones, or are refused by cause. No model is loaded."""
 
-import contextlib
 import csv
 import gzip
 import io
@@ -11,18 +10,20 @@ import pytest
 
 from pallasite import BatchError
 from pallasite.batch.entries import MAX_LINE
-from pallasite.batch.lines import Lines
-from pallasite.batch.source import Source
+from pallasite.batch.source import open_source
+from pallasite.batch.survey import survey_of
 
 PROMPTS = ["Café, crème; brûlée", 'Say "hi"', "岩石 🪨\u2028end"]
 CLEAN = {
     "a.jsonl": "".join(json.dumps({"prompt": prompt}, ensure_ascii=False) + "\n" for prompt in PROMPTS),
+    "a.json": json.dumps([{"prompt": prompt} for prompt in PROMPTS], ensure_ascii=False, indent=1),
     "a.txt": "".join(prompt + "\n" for prompt in PROMPTS),
     "a.csv": f'id,prompt\n1,"{PROMPTS[0]}"\n2,"Say ""hi"""\n3,{PROMPTS[2]}\n',
     "a.tsv": "id\tprompt\n" + "".join(f"{id}\t{prompt}\n" for id, prompt in enumerate(PROMPTS)),
 }
 SAVED = {
     "clean": str.encode,
+    "gzip": lambda text: gzip.compress(text.encode("utf-16")),
     "mark": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
@@ -38,8 +39,8 @@ SAVED = {
 def read(tmp_path):
     def read(name, content, format=None):
         (path := tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        with contextlib.closing(Lines(path)) as lines:
-            (source := Source(lines, format)).survey()
+        with open_source(path, format) as source:
+            survey_of(source)
             return list(source)
 
     return read
@@ -48,6 +49,8 @@ def read(tmp_path):
 @pytest.mark.parametrize("name", CLEAN)
 def test_every_way_of_saving_reads_like_the_clean_file(read, name):
     for way, save in SAVED.items():
+        if (name, way) == ("a.json", "joined files"):  # an array cannot be joined from parts
+            continue
         entries = read(name, save(CLEAN[name]))
         assert [(e.index, e.fields["prompt"], e.problem) for e in entries] == [
             (index, prompt, None) for index, prompt in enumerate(PROMPTS)
@@ -99,7 +102,7 @@ def test_a_lone_column_and_tsv_need_no_quotes(read):
         ("a.jsonl", None, "16,777,216 characters"),
         ("a.txt", None, "16,777,216 characters"),
         ("a.csv", None, "16,777,216 characters"),
-        ("a.csv", b"a, b,3", "put the prompt in quotes"),
+        ("a.csv", b"a, b,3", "in quotes"),
         ("a.csv", b'"a" b,3', "closing quote"),
         ("a.csv", b",3", "empty"),
         ("a.csv", b"a,1.000", "thousands separator"),
@@ -130,12 +133,19 @@ def test_a_bad_line_spoils_only_itself(read, name, bad, cause):
         ("a.txt", "text\n".encode("utf-16")[:-1], "damaged"),
         ("a.txt", '{"prompt": "a"}\n', "--format jsonl or --format text"),
         ("a.txt", "id\tPrompt\n1\ta\n", "--format csv or --format text"),
-        ("a.json", json.dumps([{"prompt": "a"}]), "one JSON document"),
-        ("a.json", json.dumps([{"prompt": "a"}], indent=2), "one JSON document"),
+        ("a.json", json.dumps({"data": [{"prompt": "a"}]}, indent=2), "one JSON object"),
+        ("a.json", '[\n{"prompt": "a"},\n{"prompt": "b"}\n{"prompt": "c"}]', "Expecting ',' or ']' on line 4"),
+        ("a.json", '[\n{"prompt": "a"},\n{"prompt": "cut', "Unterminated string on line 3"),
+        ("a.json", '[{"prompt": "a"},', "Expecting value on line 1"),
+        ("a.json", '[{"prompt": "a"}] more', "Text after the array"),
+        ("a.json", '[{"prompt": "café"}]'.encode("cp1252"), "not UTF-8"),
+        ("a.json", "[]", "no prompts"),
+        ("a.parquet", "prompt\na\n", "cannot be read as Parquet"),
         ("a.jsonl", '{"question": "a"}\n', "line 1 has ..question.."),
         ("a.jsonl", "plain\ntext\n", "no usable line. Line 1: the line is not JSON"),
         ("a.jsonl", '{"custom_id": "x"}\n{"custom_id": "y"}\n{"custom_id": "x"}', "lines 1 and 3 .* custom_id, 'x'"),
-        ("a.jsonl.gz", gzip.compress(b"{}", mtime=0), "compressed"),
+        ("a.jsonl.gz", gzip.compress(b'{"prompt": "a"}\n' * 9, mtime=0)[:-9], "damaged gzip"),
+        ("a.jsonl.zst", b"\x28\xb5\x2f\xfd....", "compressed with zstd"),
         ("a.xlsx", b"PK\x03\x04....", "workbook"),
     ],
     ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
@@ -155,8 +165,8 @@ def test_format_settles_what_the_name_does_not(read):
 
 def test_an_input_that_is_edited_during_the_job_stops_it(tmp_path):
     (path := tmp_path / "a.txt").write_text("a\nb\n")
-    with contextlib.closing(Lines(path)) as lines:
-        next(entries := iter(Source(lines)))
+    with open_source(path) as source:
+        next(entries := iter(source))
         path.write_text("other\nlines\n")
         with pytest.raises(BatchError, match="changed while"):
             next(entries)

@@ -47,7 +47,7 @@ def test_an_openai_record_torn_at_any_byte_is_dropped(job):
     whole = job.output.read_bytes()
     for cut in range(len(whole) + 1):
         job.output.write_bytes(whole[:cut])
-        with contextlib.closing(Output(job.output)) as output:
+        with contextlib.closing(Output(job.output, "start over")) as output:
             output.recover(last_line=2)
         assert [line in output.done for line in (1, 2)] == [whole[:cut].count(b"\n") >= line for line in (1, 2)]
         assert job.output.read_bytes() == whole[: whole.rfind(b"\n", 0, cut) + 1]
@@ -161,7 +161,7 @@ def test_an_output_with_foreign_content_is_refused_and_left_alone(job, damage, c
 
 
 @pytest.mark.parametrize(
-    ("content", "cause"), [(None, "no out.jsonl.job"), ("[", "damaged"), ('{"format_version": 2}', "upgrade")]
+    ("content", "cause"), [(None, "no out.jsonl.job"), ("[", "damaged"), ('{"format_version": 3}', "upgrade")]
 )
 def test_an_output_needs_a_job_file_that_this_release_reads(job, content, cause):
     job.write(prompts(1)).output.write_text("precious\n")
