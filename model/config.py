@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from pallasite.model.attention import AttentionSpec
 from pallasite.model.errors import OptionError
 from pallasite.model.layers.attention import AttentionConfig
 from pallasite.model.layers.cache import LayerGroups
 from pallasite.model.layers.layer import LayerConfig
 from pallasite.model.layers.norms import NormConfig
+from pallasite.model.ops.attention_types import AttentionSpec
 from pallasite.sharding.axes import Axis
 from pallasite.sharding.pipeline import split_layers
 

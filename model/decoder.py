@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from pallasite.model.attention import KVPages
 from pallasite.model.config import ModelConfig
 from pallasite.model.layers.layer import Layer, Stream
 from pallasite.model.layers.norms import Norm
+from pallasite.model.ops.attention_types import KVPages
 from pallasite.model.ops.batch import FlatBatch, RowBatch
 from pallasite.model.ops.reference import Ops, total
 from pallasite.model.partition import TensorAxes

@@ -7,10 +7,10 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from pallasite.model.attention import KVPages
 from pallasite.model.config import ModelConfig
 from pallasite.model.decoder import Decoder
 from pallasite.model.formats.matrix import AnyMatrix
+from pallasite.model.ops.attention_types import KVPages
 from pallasite.model.ops.reference import Ops
 from pallasite.model.partition import TensorCut
 from pallasite.model.weights import Loader, Name, Source, WeightFormats, Weights

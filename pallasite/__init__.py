@@ -7,8 +7,10 @@ from pallasite.batch.errors import BatchError
 from pallasite.batch.summary import BatchSummary
 from pallasite.interrupts import keep_dropped_interrupts as _keep_dropped_interrupts
 from pallasite.model.errors import CheckpointError, OptionError, PallasiteError, RequestError
+from pallasite.runtime.config.sampling_params import BeamSearchParams, SamplingParams
+from pallasite.runtime.config.structured_params import StructuredOutputsParams
 from pallasite.runtime.execution.forks import watch_for_forks as _watch_for_forks
-from pallasite.runtime.outputs import (
+from pallasite.runtime.requests.outputs import (
     BeamSearchOutput,
     BeamSearchSequence,
     CompletionOutput,
@@ -16,8 +18,6 @@ from pallasite.runtime.outputs import (
     RequestMetrics,
     RequestOutput,
 )
-from pallasite.runtime.sampling_params import BeamSearchParams, SamplingParams
-from pallasite.runtime.structured_params import StructuredOutputsParams
 
 if TYPE_CHECKING:
     from pallasite.async_llm import AsyncLLM

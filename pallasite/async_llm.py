@@ -8,13 +8,13 @@ from collections.abc import AsyncGenerator, Sequence
 from typing import Any, Self
 
 from pallasite.llm import open_engine
-from pallasite.runtime.chat_template import Message
-from pallasite.runtime.options import DEFAULT_MODEL
-from pallasite.runtime.outputs import CompletionOutput, RequestOutput
+from pallasite.runtime.config.options import DEFAULT_MODEL
+from pallasite.runtime.config.sampling_params import SamplingParams
+from pallasite.runtime.requests.outputs import CompletionOutput, RequestOutput
 from pallasite.runtime.requests.prompts import Prompt
 from pallasite.runtime.requests.request import Request
-from pallasite.runtime.sampling_params import SamplingParams
-from pallasite.runtime.tokenizer import Tokenizer
+from pallasite.runtime.text.chat_template import Message
+from pallasite.runtime.text.tokenizer import Tokenizer
 from pallasite.sharding import private_apis
 from pallasite.step_thread import StepThread, Unavailable
 

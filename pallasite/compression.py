@@ -4,16 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pallasite.model import saved
+from pallasite.model.checkpoints import saved
+from pallasite.model.checkpoints.loading import Blueprint
 from pallasite.model.errors import OptionError
-from pallasite.model.loading import Blueprint
 from pallasite.model.ops.reference import Ops
 from pallasite.model.training.calibration import round_calibrated
 from pallasite.model.training.named_tensors import NamedTensors, Windows
 from pallasite.model.training.pruning import keep_layers, layers_to_keep
 from pallasite.model.weights import WeightFormats
 from pallasite.progress import progress_bar
-from pallasite.runtime.tokenizer import Tokenizer
+from pallasite.runtime.text.tokenizer import Tokenizer
 from pallasite.sharding.mesh import DeviceGroup
 from pallasite.text_file import read_text, sampled_windows
 

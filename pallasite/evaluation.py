@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from pallasite.model.attention import KVPages
 from pallasite.model.decoder import Decoder
 from pallasite.model.loaded import Model
+from pallasite.model.ops.attention_types import KVPages
 from pallasite.model.ops.batch import FlatBatch, RowBatch
 from pallasite.model.ops.reference import Ops
 

@@ -15,17 +15,17 @@ from pallasite.model.errors import OptionError, PallasiteError, RequestError
 from pallasite.model.training.language_model import LanguageModel
 from pallasite.model.training.updates import NewTensors
 from pallasite.progress import progress_bar
-from pallasite.runtime.chat_template import Message
+from pallasite.runtime.config.options import DEFAULT_MODEL, EngineOptions
+from pallasite.runtime.config.sampling_params import BeamSearchParams, SamplingParams
 from pallasite.runtime.driver import Driver
 from pallasite.runtime.engine import CLOSED, Engine
 from pallasite.runtime.execution import forks
 from pallasite.runtime.features.beam_search import BeamSearch, run_searches
-from pallasite.runtime.options import DEFAULT_MODEL, EngineOptions
-from pallasite.runtime.outputs import BeamSearchOutput, CompletionOutput, RequestOutput
+from pallasite.runtime.requests.outputs import BeamSearchOutput, CompletionOutput, RequestOutput
 from pallasite.runtime.requests.prompts import Prompt
 from pallasite.runtime.requests.request import Request
-from pallasite.runtime.sampling_params import BeamSearchParams, SamplingParams
-from pallasite.runtime.tokenizer import Tokenizer
+from pallasite.runtime.text.chat_template import Message
+from pallasite.runtime.text.tokenizer import Tokenizer
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 

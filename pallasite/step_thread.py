@@ -11,13 +11,13 @@ from functools import partial
 from typing import NamedTuple, Protocol
 
 from pallasite.model.errors import PallasiteError
+from pallasite.runtime.config.sampling_params import SamplingParams
 from pallasite.runtime.driver import Driver
 from pallasite.runtime.engine import Engine, EngineStats
 from pallasite.runtime.execution import forks
-from pallasite.runtime.outputs import CompletionOutput
 from pallasite.runtime.requests.output_processor import CompletionUpdate
+from pallasite.runtime.requests.outputs import CompletionOutput
 from pallasite.runtime.requests.request import Request
-from pallasite.runtime.sampling_params import SamplingParams
 
 logger = logging.getLogger("pallasite")
 

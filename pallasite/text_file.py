@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Int
 
 from pallasite.model.errors import OptionError
-from pallasite.runtime.tokenizer import Tokenizer
+from pallasite.runtime.text.tokenizer import Tokenizer
 
 BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",

@@ -9,22 +9,22 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from pallasite.model.checkpoints.loading import Blueprint, Progress
 from pallasite.model.errors import OptionError, PallasiteError
 from pallasite.model.loaded import Model
-from pallasite.model.loading import Blueprint, Progress
 from pallasite.model.weights import Name, Source
-from pallasite.runtime import memory, placement, startup
-from pallasite.runtime.admission import Admission
-from pallasite.runtime.execution import forks
+from pallasite.runtime import startup
+from pallasite.runtime.config.options import EngineOptions
+from pallasite.runtime.config.sampling_params import SamplingParams
+from pallasite.runtime.execution import forks, memory, placement
 from pallasite.runtime.execution.compilation_cache import persist_compilations
 from pallasite.runtime.loop import Loop
-from pallasite.runtime.options import EngineOptions
+from pallasite.runtime.requests.admission import Admission
 from pallasite.runtime.requests.output_processor import OutputProcessor, Subscription
 from pallasite.runtime.requests.prompts import Prompt, PromptReader
 from pallasite.runtime.requests.request import Request
-from pallasite.runtime.sampling_params import SamplingParams
 from pallasite.runtime.scheduling.sequence import Sequence
-from pallasite.runtime.tokenizer import Tokenizer
+from pallasite.runtime.text.tokenizer import Tokenizer
 
 CLOSED = "this LLM is closed; make a new one"
 

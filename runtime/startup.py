@@ -4,11 +4,12 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from pallasite.model.checkpoints.loading import Blueprint, Progress
 from pallasite.model.config import ModelConfig
 from pallasite.model.errors import OptionError
 from pallasite.model.loaded import Model
-from pallasite.model.loading import Blueprint, Progress
-from pallasite.runtime import memory
+from pallasite.runtime.config.options import EngineOptions
+from pallasite.runtime.execution import memory
 from pallasite.runtime.execution.model_runner import ModelRunner, follow
 from pallasite.runtime.execution.programs import Capacity, Programs, geometry_of
 from pallasite.runtime.features.feature import Feature
@@ -19,8 +20,7 @@ from pallasite.runtime.features.speculation.model_drafter import ModelDrafter
 from pallasite.runtime.features.speculation.ngram_drafter import NgramDrafter
 from pallasite.runtime.features.speculation.speculator import Drafter, Speculator
 from pallasite.runtime.loop import Loop
-from pallasite.runtime.options import EngineOptions
-from pallasite.runtime.tokenizer import Tokenizer
+from pallasite.runtime.text.tokenizer import Tokenizer
 from pallasite.sharding.hosts import Hosts
 from pallasite.sharding.mesh import DeviceGroup
 

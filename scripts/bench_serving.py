@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from serving.launch import serving, wait_until
+from server.launch import serving, wait_until
 
 from pallasite import LLM, SamplingParams
 

@@ -91,8 +91,8 @@ def write_gguf(model: str, format: str, path: Path) -> None:
     import llama_cpp
     from safetensors.numpy import load_file
 
-    from pallasite.model.hub import weight_files
-    from pallasite.model.loading import Blueprint
+    from pallasite.model.checkpoints.hub import weight_files
+    from pallasite.model.checkpoints.loading import Blueprint
 
     blueprint, half = Blueprint.find(model), path.with_suffix(".f16")
     config = blueprint.config

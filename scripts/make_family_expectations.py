@@ -1,4 +1,4 @@
-"""Writes tests/families/expected.json: what transformers makes of cases.py and chats.py in that folder.
+"""Writes tests/fixtures/expected.json: what transformers makes of cases.py and chats.py in that folder.
 
 Run it with a Python that has torch, transformers and ml_dtypes. It does not import Pallasite.
 """
@@ -14,7 +14,7 @@ import transformers
 from safetensors.torch import load_file
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from families import cases, chats
+from fixtures import cases, chats
 
 SMALLEST_LEAD = 1e-4  # of a greedy choice over the next best, so that float32 rounding cannot change the text
 

@@ -1,4 +1,4 @@
-"""Writes tests/families/expected_text.json: what transformers makes of continued_chats.py and llama2_tokenizer.py.
+"""Writes tests/fixtures/expected_text.json: what transformers makes of continued_chats.py and llama2_tokenizer.py.
 
 Run it with a Python that has transformers and ml_dtypes. It does not import Pallasite.
 """
@@ -11,7 +11,7 @@ from pathlib import Path
 from transformers import AutoTokenizer
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from families import chats, continued_chats, llama2_tokenizer
+from fixtures import chats, continued_chats, llama2_tokenizer
 
 
 def continued(folder, template_name):

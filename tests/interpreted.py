@@ -3,7 +3,7 @@
 from unittest import mock
 
 from pallasite import LLM
-from pallasite.model import loading
+from pallasite.model.checkpoints import loading
 from pallasite.model.ops import gpu
 
 

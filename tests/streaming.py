@@ -3,11 +3,11 @@
 import tiny
 
 from pallasite import SamplingParams
-from pallasite.runtime.detokenizer import Detokenizer
 from pallasite.runtime.sampling.results import SampledToken
 from pallasite.runtime.scheduling.plan import Chunk
 from pallasite.runtime.scheduling.updates import accept_tokens
-from pallasite.runtime.tokenizer import Tokenizer
+from pallasite.runtime.text.detokenizer import Detokenizer
+from pallasite.runtime.text.tokenizer import Tokenizer
 
 
 def sentencepiece_style(folder):

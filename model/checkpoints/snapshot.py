@@ -6,9 +6,9 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
+from pallasite.model.checkpoints.hub import NAMED_TEMPLATES, weight_files, weight_names
+from pallasite.model.checkpoints.saved import MANIFEST
 from pallasite.model.errors import CheckpointError
-from pallasite.model.hub import NAMED_TEMPLATES, weight_files, weight_names
-from pallasite.model.saved import MANIFEST
 
 # Batch jobs store the digest, so neither these names, their order nor the sample's size may change.
 DIGESTED_FILES = (

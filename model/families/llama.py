@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from pallasite.model.attention import AttentionSpec
 from pallasite.model.config import HeadConfig, ModelConfig
 from pallasite.model.families.checkpoint_config import CheckpointConfig
 from pallasite.model.families.family import Family, read_activation
@@ -11,6 +10,7 @@ from pallasite.model.layers.attention import AttentionConfig
 from pallasite.model.layers.layer import LayerConfig
 from pallasite.model.layers.mlp import MlpConfig
 from pallasite.model.layers.norms import NormConfig
+from pallasite.model.ops.attention_types import AttentionSpec
 
 
 def read_config(settings: CheckpointConfig, is_windowed: Callable[[int], bool] = lambda index: False) -> ModelConfig:

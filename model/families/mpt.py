@@ -1,6 +1,5 @@
 """MPT: layer norms without biases, and ALiBi in place of positions."""
 
-from pallasite.model.attention import AttentionSpec
 from pallasite.model.config import HeadConfig, ModelConfig
 from pallasite.model.families.checkpoint_config import CheckpointConfig
 from pallasite.model.families.family import Family
@@ -8,6 +7,7 @@ from pallasite.model.layers.attention import AttentionConfig
 from pallasite.model.layers.layer import LayerConfig
 from pallasite.model.layers.mlp import MlpConfig
 from pallasite.model.layers.norms import NormConfig
+from pallasite.model.ops.attention_types import AttentionSpec
 from pallasite.model.ops.reference import Activation
 
 

@@ -6,12 +6,12 @@ from typing import Self
 import jax.numpy as jnp
 from flax import nnx
 
-from pallasite.model.attention import AttentionSpec, KVPages, Rotation
 from pallasite.model.layers.cache import PagedKV
 from pallasite.model.layers.layer import Stream
 from pallasite.model.layers.linear import Linear, Update
 from pallasite.model.layers.norms import HeadNorms
 from pallasite.model.layers.rotary import Rotary
+from pallasite.model.ops.attention_types import AttentionSpec, KVPages, Rotation
 from pallasite.model.ops.batch import FlatBatch
 from pallasite.model.ops.reference import Ops, total
 from pallasite.model.weights import Weights

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pallasite.model.attention import KVPages, KVShape
+from pallasite.model.ops.attention_types import KVPages, KVShape
 from pallasite.model.ops.reference import Ops
 
 # The commonest kind of layer stays one group while it outnumbers the rarest by no more than this.

@@ -7,11 +7,11 @@ import jax
 from flax import nnx
 from jaxtyping import Array, Float
 
-from pallasite.model.attention import KVPages, Rotation
 from pallasite.model.layers.cache import CacheSpec
 from pallasite.model.layers.linear import Update
 from pallasite.model.layers.norms import Norm, NormConfig
 from pallasite.model.layers.rotary import Rotary
+from pallasite.model.ops.attention_types import KVPages, Rotation
 from pallasite.model.ops.batch import Batch, FlatBatch
 from pallasite.model.ops.reference import Ops, total
 from pallasite.model.weights import Weights

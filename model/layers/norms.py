@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from pallasite.model.attention import AttentionSpec
 from pallasite.model.layers.linear import Update
+from pallasite.model.ops.attention_types import AttentionSpec
 from pallasite.model.ops.batch import Batch
 from pallasite.model.ops.reference import Ops
 from pallasite.model.weights import Weights

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from pallasite.model.attention import Rotation
+from pallasite.model.ops.attention_types import Rotation
 
 
 @dataclass(frozen=True)

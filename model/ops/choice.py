@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pallasite.cpu_kernels import library, machine
-from pallasite.model.attention import AttentionSpec
 from pallasite.model.errors import OptionError
+from pallasite.model.ops.attention_types import AttentionSpec
 from pallasite.model.ops.cpu import CpuOps, PlainCpuOps
 from pallasite.model.ops.reference import Ops
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from pallasite.model.attention import AttentionSpec, KVPages, Rotation
+from pallasite.model.ops.attention_types import AttentionSpec, KVPages, Rotation
 from pallasite.model.ops.batch import FlatBatch
 from pallasite.model.ops.reference import Ops, total
 from pallasite.model.ops.reference.attention import MASKED, adjust_scores, rotate, split_heads

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from pallasite.model.saved import with_layers
+from pallasite.model.checkpoints.saved import with_layers
 from pallasite.model.training.named_tensors import NamedTensors, Windows, divergence
 
 

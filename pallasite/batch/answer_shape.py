@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from pallasite.model.errors import OptionError
-from pallasite.runtime.sampling_params import SamplingParams
-from pallasite.runtime.structured_params import StructuredOutputsParams
+from pallasite.runtime.config.sampling_params import SamplingParams
+from pallasite.runtime.config.structured_params import StructuredOutputsParams
 from pallasite.text_file import read_text
 
 SCHEMA_KEYWORDS = {"type", "properties", "items", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}

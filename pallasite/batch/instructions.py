@@ -15,10 +15,10 @@ from pallasite.model.errors import OptionError, RequestError
 from pallasite.protocol import ApiError, prepare
 from pallasite.protocol.bodies import CompletionBody, Sampling
 from pallasite.protocol.settings import completion_params
+from pallasite.runtime.config.sampling_params import NO_SEED, SamplingParams
+from pallasite.runtime.config.structured_params import StructuredOutputsParams
 from pallasite.runtime.requests.prompts import Prompt, PromptReader
 from pallasite.runtime.requests.request import Request
-from pallasite.runtime.sampling_params import NO_SEED, SamplingParams
-from pallasite.runtime.structured_params import StructuredOutputsParams
 
 if TYPE_CHECKING:
     from pallasite.runtime.engine import Engine

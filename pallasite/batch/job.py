@@ -29,9 +29,9 @@ from pallasite.batch.table_rows import TableRows
 from pallasite.llm import LLM
 from pallasite.model.errors import OptionError
 from pallasite.progress import progress_bar
-from pallasite.runtime.declared import is_whole
-from pallasite.runtime.options import DEFAULT_MODEL
-from pallasite.runtime.sampling_params import SamplingParams
+from pallasite.runtime.config.declared import is_whole
+from pallasite.runtime.config.options import DEFAULT_MODEL
+from pallasite.runtime.config.sampling_params import SamplingParams
 
 AnyPath = str | os.PathLike[str]
 

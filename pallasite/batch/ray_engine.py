@@ -17,9 +17,9 @@ from pallasite.batch.window import answer
 from pallasite.cpu_kernels.machine import usable_cores
 from pallasite.llm import open_engine
 from pallasite.model.errors import RequestError
+from pallasite.runtime.config.options import DEFAULT_MODEL
+from pallasite.runtime.config.sampling_params import SamplingParams
 from pallasite.runtime.engine import Engine
-from pallasite.runtime.options import DEFAULT_MODEL
-from pallasite.runtime.sampling_params import SamplingParams
 
 READ_COLUMNS = {*PROMPT_FIELDS, *SETTING_KINDS, "id"}
 # No nulls, so that a column has the same type in every block.

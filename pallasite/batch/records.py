@@ -9,8 +9,8 @@ from pallasite.batch.answer_shape import is_whole_answer
 from pallasite.batch.entries import Entry
 from pallasite.protocol import ApiError
 from pallasite.protocol.logprobs import LOWEST
-from pallasite.runtime.outputs import CompletionOutput, Logprob, RequestOutput
-from pallasite.runtime.structured_params import StructuredOutputsParams
+from pallasite.runtime.config.structured_params import StructuredOutputsParams
+from pallasite.runtime.requests.outputs import CompletionOutput, Logprob, RequestOutput
 
 ID_PREFIX = "batch_req_"
 OPENINGS = (b'{"line": ', b'{"id": "' + ID_PREFIX.encode())

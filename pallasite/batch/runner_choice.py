@@ -8,8 +8,8 @@ from typing import Any
 from pallasite.batch.runners import BorrowedRunner, JobRunner
 from pallasite.llm import LLM, engine_of
 from pallasite.model.errors import OptionError
-from pallasite.runtime.declared import is_whole
-from pallasite.runtime.options import EngineOptions
+from pallasite.runtime.config.declared import is_whole
+from pallasite.runtime.config.options import EngineOptions
 
 
 def choose_runner(model: Any, options: dict[str, Any], ray: str | None, replicas: int | None) -> JobRunner:

@@ -14,11 +14,11 @@ from pallasite.batch.entries import Entry
 from pallasite.batch.instructions import Instructions
 from pallasite.batch.window import JobProgress, answer
 from pallasite.llm import open_engine
+from pallasite.model.checkpoints.hub import find_folder
 from pallasite.model.checkpoints.snapshot import FolderSnapshot
 from pallasite.model.errors import CheckpointError
-from pallasite.model.hub import find_folder
+from pallasite.runtime.config.options import EngineOptions
 from pallasite.runtime.engine import Engine
-from pallasite.runtime.options import EngineOptions
 
 Answers = Generator[JobProgress, None, None]
 

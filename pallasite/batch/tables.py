@@ -15,7 +15,7 @@ from pallasite.batch.entries import MAX_LINE, TOO_LONG, Entry, usual_spelling
 from pallasite.batch.errors import BatchError
 from pallasite.batch.lines import Lines, NumberedLine, is_blank
 from pallasite.batch.prompt_template import PromptTemplate
-from pallasite.runtime.sampling_params import SamplingParams
+from pallasite.runtime.config.sampling_params import SamplingParams
 
 DELIMITERS = "\t,;|"
 ONE_COLUMN = "\x1f"  # no text has this delimiter, so the commas in a lone column need no quotes

@@ -13,7 +13,7 @@ from pallasite.batch.source import Source
 from pallasite.bench.settings import MOST_REQUESTS
 from pallasite.bench.workloads import MIXES, Job, Workload
 from pallasite.model.errors import OptionError, RequestError
-from pallasite.runtime.sampling_params import SamplingParams
+from pallasite.runtime.config.sampling_params import SamplingParams
 
 SAMPLING = ("temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty")
 APPLIED = (*SAMPLING, "repetition_penalty", "max_tokens", "min_tokens", "stop", "stop_token_ids", "ignore_eos")

@@ -8,10 +8,10 @@ from typing import Any
 
 from pallasite.bench.load import Batching, Trace, run_load
 from pallasite.bench.workloads import Job
+from pallasite.runtime.config.sampling_params import SamplingParams
 from pallasite.runtime.driver import Driver
 from pallasite.runtime.engine import Engine
 from pallasite.runtime.requests.request import Request
-from pallasite.runtime.sampling_params import SamplingParams
 
 
 class EngineTarget:

@@ -12,7 +12,7 @@ from pallasite.bench.settings import LENGTH_SPREAD, BenchSettings
 from pallasite.bench.workloads import MIXES, SHORT, Workload, drawn_job, drawn_jobs
 from pallasite.model.errors import OptionError, RequestError
 from pallasite.plan.hardware import card_named, card_of_kind
-from pallasite.runtime.options import EngineOptions
+from pallasite.runtime.config.options import EngineOptions
 
 if TYPE_CHECKING:
     from pallasite.llm import LLM

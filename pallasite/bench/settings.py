@@ -10,8 +10,8 @@ from typing import Any
 from pallasite.bench.workloads import LONG, MIXES, SHORT
 from pallasite.model.errors import OptionError
 from pallasite.plan.hardware import HARDWARE_NAMES, PRICE, card_named
-from pallasite.runtime.declared import TEXT, Rule, check_settings, one_of, real, setting, whole
-from pallasite.runtime.options import MOST_SEQUENCES
+from pallasite.runtime.config.declared import TEXT, Rule, check_settings, one_of, real, setting, whole
+from pallasite.runtime.config.options import MOST_SEQUENCES
 
 BATCHINGS = ("static", "dynamic", "continuous")
 PERCENTILES = {"median": 50, "p90": 90, "p99": 99}

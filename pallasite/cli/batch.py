@@ -13,8 +13,8 @@ import typer
 import pallasite
 from pallasite.cli.flags import ModelFlag
 from pallasite.model.errors import OptionError
-from pallasite.runtime.options import DEFAULT_MODEL, EngineOptions
-from pallasite.runtime.sampling_params import SamplingParams
+from pallasite.runtime.config.options import DEFAULT_MODEL, EngineOptions
+from pallasite.runtime.config.sampling_params import SamplingParams
 
 SOME_LINES_FAILED = 3  # 1 is a crash, and 2 a refusal
 

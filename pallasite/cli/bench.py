@@ -14,7 +14,7 @@ from pallasite.bench.settings import BenchSettings
 from pallasite.bench.tables import as_text
 from pallasite.cli.plan import MODEL_HELP, PLANNED, JsonFlag
 from pallasite.model.errors import OptionError
-from pallasite.runtime.options import DEFAULT_MODEL, EngineOptions
+from pallasite.runtime.config.options import DEFAULT_MODEL, EngineOptions
 
 INCOMPLETE = 3  # the exit status when requests failed or runs are missing; 1 is a crash, and 2 a refusal
 

@@ -9,7 +9,7 @@ import typer
 
 from pallasite.cli.flags import ModelArgument
 from pallasite.model.errors import OptionError
-from pallasite.runtime.options import EngineOptions
+from pallasite.runtime.config.options import EngineOptions
 
 CALIBRATION_TOKENS = 12_288
 
@@ -35,8 +35,8 @@ def compress(
         raise OptionError("--calibration-tokens needs a text; give one with --calibrate")
 
     from pallasite import compression
-    from pallasite.model.loading import Blueprint
-    from pallasite.model.saved import check_destination
+    from pallasite.model.checkpoints.loading import Blueprint
+    from pallasite.model.checkpoints.saved import check_destination
 
     check_destination(output, overwrite)
     recipe = compression.Recipe(quantization, calibrate, calibration_tokens or CALIBRATION_TOKENS, drop_layers)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from pallasite.runtime.options import EngineOptions
+from pallasite.runtime.config.options import EngineOptions
 
 PACKAGES = ("pallasite", "jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin", "flax", "tokenizers")
 REASONS = {
@@ -27,11 +27,11 @@ def doctor(
     """Show devices, versions, and which kernels are in use and why."""
     import jax
 
-    from pallasite.model.attention import AttentionSpec
-    from pallasite.model.loading import Blueprint
+    from pallasite.model.checkpoints.loading import Blueprint
+    from pallasite.model.ops.attention_types import AttentionSpec
     from pallasite.model.ops.choice import choose_ops, choose_types
     from pallasite.model.weights import WeightFormats
-    from pallasite.runtime import memory, placement
+    from pallasite.runtime.execution import memory, placement
 
     options.require_one_device("doctor")
     memory.claim_gpu_share(options.gpu_memory_utilization)

@@ -11,11 +11,11 @@ import typer
 from pallasite.cli.flags import ModelArgument
 from pallasite.model.errors import CheckpointError, OptionError
 from pallasite.progress import progress_bar
-from pallasite.runtime.options import EngineOptions
+from pallasite.runtime.config.options import EngineOptions
 
 if TYPE_CHECKING:
     from pallasite.evaluation import Predictor, Quality
-    from pallasite.model.loading import Blueprint
+    from pallasite.model.checkpoints.loading import Blueprint
 
 WINDOW = 512
 
@@ -36,9 +36,9 @@ def evaluate(
 ) -> None:
     """Measure perplexity, and what compression costs."""
     from pallasite import evaluation
-    from pallasite.model.loading import Blueprint
-    from pallasite.runtime import memory
-    from pallasite.runtime.tokenizer import Tokenizer
+    from pallasite.model.checkpoints.loading import Blueprint
+    from pallasite.runtime.execution import memory
+    from pallasite.runtime.text.tokenizer import Tokenizer
     from pallasite.text_file import first_windows, read_text
 
     options.require_one_device("eval")

@@ -11,8 +11,8 @@ import typer
 import pallasite
 from pallasite.cli.flags import ModelFlag
 from pallasite.model.errors import RequestError
-from pallasite.runtime.options import DEFAULT_MODEL, EngineOptions
-from pallasite.runtime.sampling_params import SamplingParams
+from pallasite.runtime.config.options import DEFAULT_MODEL, EngineOptions
+from pallasite.runtime.config.sampling_params import SamplingParams
 
 SystemFlag = Annotated[str | None, typer.Option(help="A system message to begin the conversation.")]
 # A model's text must not be able to drive the terminal.

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from pallasite.model.errors import OptionError
-from pallasite.model.sizes import CONFIGS
+from pallasite.model.families.known_sizes import CONFIGS
 from pallasite.plan.hardware import HARDWARE_NAMES, LOCAL, PRICE, card_named
 from pallasite.plan.wording import as_text
-from pallasite.runtime.options import EngineOptions
+from pallasite.runtime.config.options import EngineOptions
 
 if TYPE_CHECKING:
     from pallasite.plan.deployment import Deployment

@@ -8,7 +8,7 @@ import typer
 
 import pallasite
 from pallasite.cli.flags import ModelArgument
-from pallasite.runtime.options import EngineOptions
+from pallasite.runtime.config.options import EngineOptions
 from pallasite.server.options import ServerOptions
 
 

@@ -9,18 +9,18 @@ from typing import Any
 
 import jax
 
+from pallasite.model.checkpoints.loading import Blueprint
 from pallasite.model.errors import OptionError
 from pallasite.model.loaded import Model
-from pallasite.model.loading import Blueprint
 from pallasite.model.ops.choice import choose_ops, choose_types
 from pallasite.model.weights import WeightFormats
 from pallasite.plan.footprint import Footprint
 from pallasite.plan.hardware import Card, Link, card_of_kind
 from pallasite.plan.peaks import peaks_of
 from pallasite.plan.roofline import Peaks, Work
-from pallasite.runtime import memory
+from pallasite.runtime.config.options import MOST_SEQUENCES, EngineOptions
+from pallasite.runtime.execution import memory
 from pallasite.runtime.execution.programs import geometry_of
-from pallasite.runtime.options import MOST_SEQUENCES, EngineOptions
 from pallasite.sharding.collectives import TensorAxis
 
 ALL_REDUCES_A_LAYER = 2  # after the mixer, and after the feed-forward

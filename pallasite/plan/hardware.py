@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from pallasite.model.errors import OptionError
 from pallasite.plan.roofline import Link, Peaks
-from pallasite.runtime.declared import real
+from pallasite.runtime.config.declared import real
 
 LOCAL = "local"
 PRICE = real(0, 1e9, above=True)  # of one device for an hour, in any currency

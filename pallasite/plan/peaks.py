@@ -18,7 +18,7 @@ from pallasite.model.ops.reference import Ops
 from pallasite.plan.footprint import Footprint
 from pallasite.plan.hardware import Card
 from pallasite.plan.roofline import Peaks
-from pallasite.runtime import memory
+from pallasite.runtime.execution import memory
 
 STREAMED_BYTES = 1 << 30  # several times a large processor's caches
 TRIES = 8

@@ -6,7 +6,7 @@ from typing import Any
 
 from pallasite.plan.deployment import Deployment
 from pallasite.plan.roofline import cost_per_million
-from pallasite.runtime.options import MOST_SEQUENCES
+from pallasite.runtime.config.options import MOST_SEQUENCES
 
 VERSION = 1  # of the plan's JSON
 CONTEXT = 2048

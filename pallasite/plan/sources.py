@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from pallasite.model.checkpoints.hub import VOCABULARY_FILES
+from pallasite.model.checkpoints.loading import Blueprint
+from pallasite.model.checkpoints.random_weights import RandomWeights
 from pallasite.model.errors import CheckpointError, OptionError
-from pallasite.model.hub import VOCABULARY_FILES
-from pallasite.model.loading import Blueprint
-from pallasite.model.random_weights import RandomWeights
-from pallasite.model.sizes import CONFIGS
-from pallasite.runtime.options import EngineOptions
+from pallasite.model.families.known_sizes import CONFIGS
+from pallasite.runtime.config.options import EngineOptions
 
 
 def is_built_in(model: str) -> bool:

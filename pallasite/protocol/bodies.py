@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationErr
 from pallasite.nesting import MAX_NESTING, is_too_deep
 from pallasite.protocol.errors import ApiError
 from pallasite.protocol.unknown_fields import check_unknown_fields
-from pallasite.runtime.sampling_params import MAX_BIASES, MAX_LOGPROBS
+from pallasite.runtime.config.sampling_params import MAX_BIASES, MAX_LOGPROBS
 
 MAX_N = 128
 DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's

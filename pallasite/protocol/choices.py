@@ -3,7 +3,7 @@
 from typing import Any
 
 from pallasite.protocol import logprobs
-from pallasite.runtime.outputs import CompletionOutput
+from pallasite.runtime.requests.outputs import CompletionOutput
 from pallasite.runtime.requests.request import Request
 
 

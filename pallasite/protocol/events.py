@@ -6,7 +6,7 @@ from typing import Any
 
 from pallasite.protocol.calls import Call
 from pallasite.protocol.errors import ApiError
-from pallasite.runtime.outputs import CompletionOutput
+from pallasite.runtime.requests.outputs import CompletionOutput
 
 DONE = "data: [DONE]\n\n"
 

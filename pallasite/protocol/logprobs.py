@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pallasite.runtime.outputs import Logprob
-from pallasite.runtime.tokenizer import Tokenizer
+from pallasite.runtime.requests.outputs import Logprob
+from pallasite.runtime.text.tokenizer import Tokenizer
 
 LOWEST = -9999.0  # JSON has no infinity
 

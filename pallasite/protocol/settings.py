@@ -6,9 +6,9 @@ from typing import Any
 
 from pallasite.protocol.bodies import ChatBody, CompletionBody, GenerationBody, Message, Sampling, Templating
 from pallasite.protocol.errors import ApiError
+from pallasite.runtime.config.sampling_params import SamplingParams
+from pallasite.runtime.config.structured_params import StructuredOutputsParams
 from pallasite.runtime.requests.prompts import Prompt, PromptReader
-from pallasite.runtime.sampling_params import SamplingParams
-from pallasite.runtime.structured_params import StructuredOutputsParams
 
 MAX_CHOICES = 1024  # prompts times n
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pallasite.model.errors import OptionError
-from pallasite.runtime.declared import is_real, is_whole
+from pallasite.runtime.config.declared import is_real, is_whole
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from pallasite.model.attention import KVPages
 from pallasite.model.decoder import Decoder
+from pallasite.model.ops.attention_types import KVPages
 from pallasite.model.ops.batch import FlatBatch
 from pallasite.model.ops.reference import Ops
 from pallasite.runtime.execution.pending_rows import PendingRows, Rows

@@ -10,8 +10,8 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from pallasite.runtime.cache.geometry import CacheGeometry
+from pallasite.runtime.config.sampling_params import NEUTRAL, SamplingParams
 from pallasite.runtime.sampling.rows import SamplerRows, sampler_row
-from pallasite.runtime.sampling_params import NEUTRAL, SamplingParams
 from pallasite.runtime.scheduling.sequence import Sequence
 
 

@@ -12,8 +12,8 @@ import numpy as np
 from jax.stages import Compiled
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from pallasite.model.attention import KVPages
 from pallasite.model.loaded import Model
+from pallasite.model.ops.attention_types import KVPages
 from pallasite.runtime.execution.forward import Carry, ForwardResult, ForwardState
 from pallasite.runtime.execution.pending_rows import PendingRows
 from pallasite.runtime.execution.program_keys import (

@@ -9,11 +9,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from pallasite.model.errors import RequestError
+from pallasite.runtime.config.sampling_params import MAX_LOGPROBS, BeamSearchParams, SamplingParams
 from pallasite.runtime.driver import Driver
-from pallasite.runtime.outputs import BeamSearchOutput, BeamSearchSequence
 from pallasite.runtime.requests.completion import Completion
+from pallasite.runtime.requests.outputs import BeamSearchOutput, BeamSearchSequence
 from pallasite.runtime.requests.request import Request
-from pallasite.runtime.sampling_params import MAX_LOGPROBS, BeamSearchParams, SamplingParams
 from pallasite.runtime.scheduling.sequence import Sequence
 
 

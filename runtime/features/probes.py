@@ -10,10 +10,10 @@ from jaxtyping import Float
 
 from pallasite.model.config import ModelConfig
 from pallasite.model.errors import RequestError
+from pallasite.runtime.config.sampling_params import SamplingParams
 from pallasite.runtime.execution.model_runner import ModelRunner, Step
 from pallasite.runtime.execution.taps import Taps, TapTables
 from pallasite.runtime.features.feature import Feature
-from pallasite.runtime.sampling_params import SamplingParams
 from pallasite.runtime.scheduling.plan import Chunk, StepPlan
 from pallasite.runtime.scheduling.sequence import Attachment
 from pallasite.runtime.scheduling.updates import SequenceUpdate

@@ -5,13 +5,13 @@ import functools
 import numpy as np
 from jaxtyping import Float32
 
-from pallasite.runtime.detokenizer import Detokenizer, skipped_spelling, token_text
-from pallasite.runtime.outputs import CompletionOutput, Logprob
+from pallasite.runtime.requests.outputs import CompletionOutput, Logprob
 from pallasite.runtime.requests.stop_strings import StopMatch, StopStrings
 from pallasite.runtime.sampling.results import SampledToken
 from pallasite.runtime.scheduling.sequence import Sequence
 from pallasite.runtime.scheduling.updates import SequenceUpdate
-from pallasite.runtime.tokenizer import Tokenizer
+from pallasite.runtime.text.detokenizer import Detokenizer, skipped_spelling, token_text
+from pallasite.runtime.text.tokenizer import Tokenizer
 
 
 class Completion:

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from pallasite.model.checkpoints.json_file import read_json
 from pallasite.model.errors import CheckpointError, RequestError
-from pallasite.model.settings import read_json
-from pallasite.runtime.declared import is_whole
-from pallasite.runtime.sampling_params import MAX_STOPS, NEUTRAL, SamplingParams
-from pallasite.runtime.tokenizer import Tokenizer
+from pallasite.runtime.config.declared import is_whole
+from pallasite.runtime.config.sampling_params import MAX_STOPS, NEUTRAL, SamplingParams
+from pallasite.runtime.text.tokenizer import Tokenizer
 
 
 def read_default_settings(folder: Path) -> dict[str, Any]:

@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import KeysView, Set
 from typing import NamedTuple
 
-from pallasite.runtime.outputs import CompletionOutput
 from pallasite.runtime.requests.completion import Completion
+from pallasite.runtime.requests.outputs import CompletionOutput
 from pallasite.runtime.requests.request import Request
 from pallasite.runtime.scheduling.sequence import Sequence
 from pallasite.runtime.scheduling.updates import SequenceUpdate

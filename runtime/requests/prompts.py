@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pallasite.model.errors import RequestError
-from pallasite.runtime.declared import is_whole
+from pallasite.runtime.config.declared import is_whole
 from pallasite.runtime.text.prompt_limit import PromptLimit
-from pallasite.runtime.tokenizer import Tokenizer
+from pallasite.runtime.text.tokenizer import Tokenizer
 
 Prompt = str | Mapping[str, Any]
 

@@ -3,10 +3,10 @@
 import time
 from dataclasses import dataclass, field
 
-from pallasite.runtime.outputs import Logprob, RequestMetrics, RequestOutput
+from pallasite.runtime.config.sampling_params import SamplingParams
 from pallasite.runtime.requests.completion import Completion
-from pallasite.runtime.sampling_params import SamplingParams
-from pallasite.runtime.tokenizer import Tokenizer
+from pallasite.runtime.requests.outputs import Logprob, RequestMetrics, RequestOutput
+from pallasite.runtime.text.tokenizer import Tokenizer
 
 
 @dataclass(eq=False)

@@ -5,10 +5,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from pallasite.model.ops.fixed_order import row_sums
+from pallasite.runtime.config.sampling_params import MAX_LOGPROBS
 from pallasite.runtime.sampling.draw import argmax
 from pallasite.runtime.sampling.results import LogprobRows
 from pallasite.runtime.sampling.rows import Logits
-from pallasite.runtime.sampling_params import MAX_LOGPROBS
 
 SHORT_ROW = 4096
 

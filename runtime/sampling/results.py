@@ -7,7 +7,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from pallasite.runtime.sampling_params import MAX_LOGPROBS
+from pallasite.runtime.config.sampling_params import MAX_LOGPROBS
 
 TOKEN, RANK, LOGPROB = range(3)  # columns; logprobs are there as the bits of their floats
 TOP_LOGPROBS = slice(3, 3 + MAX_LOGPROBS)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
 
-from pallasite.runtime.sampling_params import MAX_BIASES, MAX_STOPS, SamplingParams
+from pallasite.runtime.config.sampling_params import MAX_BIASES, MAX_STOPS, SamplingParams
 
 MAX_BIAS_ENTRIES = MAX_BIASES + 2 * MAX_STOPS  # a request's biases, its stop tokens and the model's
 NO_TOKEN = np.iinfo(np.int32).max

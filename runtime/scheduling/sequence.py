@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from pallasite.runtime.cache.paged_sequence import PagedSequence
-from pallasite.runtime.sampling_params import SamplingParams
+from pallasite.runtime.config.sampling_params import SamplingParams
 
 T = TypeVar("T")
 

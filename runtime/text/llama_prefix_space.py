@@ -6,7 +6,7 @@ overrules the file with the config's `legacy` and `add_prefix_space`, and so do 
 
 import json
 
-from pallasite.runtime.tokenizer_config import TokenizerConfig
+from pallasite.runtime.text.tokenizer_config import TokenizerConfig
 
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 

@@ -21,9 +21,9 @@ from speed import speed_waves
 from sweep import sweep_jobs
 from workers import Job, run_jobs
 
+from pallasite.model.families.known_sizes import CONFIGS
 from pallasite.model.ops import gpu
 from pallasite.model.ops.gpu import GpuOps
-from pallasite.model.sizes import CONFIGS
 
 PARTS = ("kernels", "engine", "memory", "speed", "sweep")
 GIGABYTES_A_PROCESS = 5

@@ -18,13 +18,13 @@ import absent
 import jax
 from models import blueprint_of, model_of_shapes
 
+from pallasite.model.families.known_sizes import CONFIGS
 from pallasite.model.loaded import Model
 from pallasite.model.ops import gpu
 from pallasite.model.ops.choice import choose_types
-from pallasite.model.sizes import CONFIGS
 from pallasite.model.weights import WeightFormats
 from pallasite.plan.hardware import CARDS
-from pallasite.runtime import memory
+from pallasite.runtime.execution import memory
 from pallasite.runtime.execution.program_keys import Forward, Sample
 from pallasite.runtime.execution.programs import Capacity, Programs
 from pallasite.runtime.sampling.rows import SamplerLevel

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from workers import Job
 
-from pallasite.model.attention import AttentionSpec
 from pallasite.model.formats.weight_format import FORMATS, WeightFormat
+from pallasite.model.ops.attention_types import AttentionSpec
 from pallasite.model.ops.batch import RowBatch
 from pallasite.model.ops.checks.attention import attention_error, flat_batch
 from pallasite.model.ops.checks.comparing import TOLERANCES, row_error

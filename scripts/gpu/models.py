@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from pallasite.model.checkpoints.loading import Blueprint
+from pallasite.model.families.known_sizes import CONFIGS
 from pallasite.model.loaded import Model
-from pallasite.model.loading import Blueprint
 from pallasite.model.ops.reference import Ops
-from pallasite.model.sizes import CONFIGS
 from pallasite.model.weights import WeightFormats
 from pallasite.sharding.mesh import DeviceGroup
 

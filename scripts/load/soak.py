@@ -15,9 +15,9 @@ from traffic import LONGEST_OUTPUT, LONGEST_PROMPT, Client, Tally, ask, connect,
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 import tiny
-from serving.launch import Server, serving, wait_until
+from server.launch import Server, serving, wait_until
 
-from pallasite.model.loading import Blueprint
+from pallasite.model.checkpoints.loading import Blueprint
 
 CONTEXT = LONGEST_PROMPT + LONGEST_OUTPUT + 96  # with room for a chat template
 POOL_TOKENS = 4096  # a small part of what the clients ask for at once

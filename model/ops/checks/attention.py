@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from pallasite.model.attention import CACHE_DTYPES, LARGEST_CACHE_CODE, AttentionSpec, KVPages, Rotation
+from pallasite.model.ops.attention_types import CACHE_DTYPES, LARGEST_CACHE_CODE, AttentionSpec, KVPages, Rotation
 from pallasite.model.ops.batch import FlatBatch
 from pallasite.model.ops.checks.comparing import host_device, row_error
 from pallasite.model.ops.reference import Ops

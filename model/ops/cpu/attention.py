@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 from pallasite.cpu_kernels.calls import attention as kernels
 from pallasite.cpu_kernels.calls.buffers import allocate
 from pallasite.cpu_kernels.library import Library
-from pallasite.model.attention import LARGEST_CACHE_CODE, AttentionSpec, KVPages, KVShape, Rotation
+from pallasite.model.ops.attention_types import LARGEST_CACHE_CODE, AttentionSpec, KVPages, KVShape, Rotation
 from pallasite.model.ops.batch import FlatBatch
 
 PAGE_SIZE = kernels.PAGE_SIZE

@@ -7,8 +7,8 @@ from jaxtyping import Array, Float, Int
 from pallasite.cpu_kernels.calls import rowwise
 from pallasite.cpu_kernels.library import Library
 from pallasite.cpu_kernels.panels import Arena
-from pallasite.model.attention import AttentionSpec, KVPages, KVShape, Rotation
 from pallasite.model.formats.matrix import AnyMatrix, Matrix, PackedMatrix, as_packed
+from pallasite.model.ops.attention_types import AttentionSpec, KVPages, KVShape, Rotation
 from pallasite.model.ops.batch import Batch, ExpertBatch, FlatBatch
 from pallasite.model.ops.cpu import attention, products
 from pallasite.model.ops.reference import Activation, Ops

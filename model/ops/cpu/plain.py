@@ -9,9 +9,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from pallasite.model.attention import KVPages, KVShape
 from pallasite.model.formats.matrix import AnyMatrix, Matrix, PackedMatrix, as_packed
 from pallasite.model.formats.weight_format import BFLOAT16, FLOAT32
+from pallasite.model.ops.attention_types import KVPages, KVShape
 from pallasite.model.ops.reference import Ops, products
 
 BLOCK_BYTES = 512 << 10  # of expanded weights: they stay in the cache until they are multiplied

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from pallasite.model.attention import AttentionSpec, KVPages, Rotation
+from pallasite.model.ops.attention_types import AttentionSpec, KVPages, Rotation
 from pallasite.model.ops.batch import FlatBatch
 from pallasite.model.ops.gpu.kernel_set import KernelSet
 from pallasite.pallas_kernels.scores import Decodes, Scoring

@@ -15,8 +15,8 @@ import jaxlib
 from pallasite import pallas_kernels
 from pallasite.model import formats as formats_package
 from pallasite.model import ops as ops_package
-from pallasite.model.attention import AttentionSpec
 from pallasite.model.formats.weight_format import FORMATS
+from pallasite.model.ops.attention_types import AttentionSpec
 from pallasite.model.ops.checks.attention import attention_error
 from pallasite.model.ops.checks.comparing import TOLERANCES
 from pallasite.model.ops.checks.products import experts_error, linear_error

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import jax
 from jaxtyping import Array, Float, Int
 
-from pallasite.model.attention import AttentionSpec, KVPages, Rotation
 from pallasite.model.formats.matrix import AnyMatrix, Matrix
+from pallasite.model.ops.attention_types import AttentionSpec, KVPages, Rotation
 from pallasite.model.ops.batch import Batch, ExpertBatch, FlatBatch
 from pallasite.model.ops.gpu import attention, products
 from pallasite.model.ops.gpu.kernel_set import KernelSet

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from pallasite.model.attention import AttentionSpec, KVPages, Rotation
+from pallasite.model.ops.attention_types import AttentionSpec, KVPages, Rotation
 from pallasite.model.ops.batch import FlatBatch
 from pallasite.model.ops.reference.pages import code_type, write_pages
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import jax
 from jaxtyping import Array, Float, Int
 
-from pallasite.model.attention import AttentionSpec, KVPages, KVShape, Rotation
 from pallasite.model.formats.matrix import AnyMatrix, Matrix, as_plain
+from pallasite.model.ops.attention_types import AttentionSpec, KVPages, KVShape, Rotation
 from pallasite.model.ops.batch import Batch, ExpertBatch, FlatBatch
 from pallasite.model.ops.reference import attention, products, rowwise
 from pallasite.model.ops.reference.pages import new_pages

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Shaped
 
-from pallasite.model.attention import CACHE_DTYPES, LARGEST_CACHE_CODE, KVPages, KVShape
+from pallasite.model.ops.attention_types import CACHE_DTYPES, LARGEST_CACHE_CODE, KVPages, KVShape
 from pallasite.model.ops.batch import FlatBatch
 
 

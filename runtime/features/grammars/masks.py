@@ -12,7 +12,7 @@ from pallasite.runtime.scheduling.sequence import Attachment
 from pallasite.runtime.scheduling.updates import SequenceUpdate
 
 if TYPE_CHECKING:
-    from pallasite.runtime.grammar import Grammar
+    from pallasite.runtime.features.grammars.grammar import Grammar
 
 GRAMMAR: "Attachment[Grammar]" = Attachment()
 

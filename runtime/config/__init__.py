@@ -1,0 +1,1 @@
+"""Engine options and sampling settings, each declared once."""

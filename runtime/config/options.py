@@ -1,0 +1,94 @@
+"""The engine's options: the keywords of `LLM`, and the flags of every command."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pallasite.model.errors import OptionError
+from pallasite.runtime.config.declared import SEED, SWITCH, TEXT, Rule, check_settings, one_of, real, setting, whole
+from pallasite.runtime.config.speculative_config import SpeculativeConfig
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+MOST_SEQUENCES = 4096
+
+
+def _is_address(value: object) -> bool:
+    found = isinstance(value, str) and re.fullmatch(r"(?:[\w.-]+|\[[\w:.%]+\]):([0-9]{1,5})", value)
+    return bool(found and 0 < int(found[1]) < 2**16)
+
+
+ADDRESS = Rule(str, "HOST:PORT, such as 10.0.0.1:7700", _is_address)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    dtype: str = setting(
+        "auto",
+        one_of("auto", "float32", "bfloat16", "float16"),
+        "Type of the weights. auto keeps them as stored; float32 also makes arithmetic and cache float32.",
+    )
+    quantization: str | None = setting(None, one_of("int8", "int4", "fp8"), "Quantize the weights while loading.")
+    kv_cache_dtype: str = setting(
+        "auto", one_of("auto", "int8", "fp8"), "Type of the KV cache. 8 bits about doubles the tokens that it holds."
+    )
+    max_model_len: int | None = setting(None, whole(1), "Longest prompt plus output. Default: the model's context.")
+    max_num_seqs: int = setting(256, whole(1, MOST_SEQUENCES), "Most sequences that run at once.")
+    max_num_batched_tokens: int | None = setting(
+        None, whole(1, 65536), "Most tokens in one step. Default: 512 on a CPU, 2048 on an accelerator."
+    )
+    kv_cache_memory_bytes: int | None = setting(
+        None,
+        whole(1),
+        "Size of the KV cache on each device. Default on a CPU: 2 GiB, or a quarter of free memory if less.",
+    )
+    gpu_memory_utilization: float = setting(
+        0.9, real(0, 1, above=True), "Share of a GPU's memory for weights, KV cache and working space."
+    )
+    enable_prefix_caching: bool = setting(True, SWITCH, "Reuse the KV cache of earlier prompts that begin alike.")
+    allow_control_tokens: bool = setting(
+        False, SWITCH, "Read a control token that a user's or a tool's message spells as that token, not as text."
+    )
+    load_format: str = setting("auto", one_of("auto", "dummy"), "dummy draws random weights, for measuring speed.")
+    revision: str | None = setting(None, TEXT, "Branch, tag or commit of a model on the hub.")
+    seed: int | None = setting(None, SEED, "Makes a run repeatable, also for requests that have no seed of their own.")
+    kernels: str = setting(
+        "auto",
+        one_of("auto", "xla", "avx512", "avx2", "portable", "triton", "mosaic"),
+        "auto takes the fastest kernels that work here; xla is the plain reference.",
+    )
+    speculative_config: Mapping[str, Any] | str | None = setting(
+        None,
+        Rule(str, "a dict, or the same as JSON", lambda value: isinstance(value, Mapping | str)),
+        'Speculative decoding: {"method": "ngram"} or {"model": ID, "quantization": "int4"}; '
+        "both take num_speculative_tokens.",
+    )
+    tensor_parallel_size: int = setting(1, whole(1, 1024), "Devices that share each layer.")
+    pipeline_parallel_size: int = setting(1, whole(1, 1024), "Stages, each a run of layers on devices of its own.")
+    coordinator_address: str | None = setting(None, ADDRESS, "With several hosts: where process 0 listens, HOST:PORT.")
+    num_processes: int = setting(1, whole(1, 1024), "With several hosts: how many processes run this command.")
+    process_id: int = setting(0, whole(0), "With several hosts: this process's rank. 0 leads, and the others follow.")
+
+    def __post_init__(self) -> None:
+        check_settings(self, OptionError)
+        devices, count = self.tensor_parallel_size * self.pipeline_parallel_size, self.num_processes
+        if (count > 1) != (self.coordinator_address is not None):
+            raise OptionError("several hosts need both coordinator_address and a num_processes above 1; give both")
+        if self.process_id >= count:
+            raise OptionError(f"process_id is {self.process_id}, but num_processes is {count}; ranks begin at 0")
+        if devices % count:
+            raise OptionError(
+                f"tensor_parallel_size times pipeline_parallel_size is {devices}, which {count} processes cannot share "
+                "evenly; make it a multiple of num_processes"
+            )
+
+    def step_tokens(self, platform: str) -> int:
+        return self.max_num_batched_tokens or (512 if platform == "cpu" else 2048)
+
+    def require_one_device(self, command: str) -> None:
+        if self.tensor_parallel_size * self.pipeline_parallel_size > 1:
+            raise OptionError(f"{command} runs on one device; leave out the parallel sizes")
+
+    @property
+    def speculation(self) -> SpeculativeConfig | None:
+        return None if self.speculative_config is None else SpeculativeConfig.read(self.speculative_config)

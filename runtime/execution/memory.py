@@ -1,0 +1,98 @@
+"""How much memory there is, and how much of it the KV pool takes."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import psutil
+
+from pallasite.cpu_kernels import machine
+from pallasite.model.errors import OptionError
+from pallasite.model.loaded import Model
+from pallasite.runtime.config.options import EngineOptions
+from pallasite.runtime.execution.programs import MAX_LOGITS_ROWS, geometry_of
+from pallasite.sharding import private_apis
+
+CPU_POOL_BYTES = 2 << 30
+FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+JAX_DEFAULT_FRACTION = 0.75
+
+
+def claim_gpu_share(utilization: float) -> None:
+    """JAX reads its share of a GPU once, when it starts. A share that the user set in the environment stands."""
+    if not private_apis.jax_has_started() and not any(name in os.environ for name in FRACTION_VARIABLES):
+        os.environ[FRACTION_VARIABLES[1]] = str(utilization)
+
+
+def free_host_bytes() -> int:
+    """What the machine has available, or what the limits of a container or a job leave, if that is less."""
+    return max(0, min([psutil.virtual_memory().available, *machine.memory_left_in_cgroups()]))
+
+
+def free_device_bytes(device: Any, utilization: float) -> int:
+    stats = device.memory_stats()
+    limit = stats["bytes_limit"]
+    if device.platform == "gpu":  # JAX may have started earlier, with another share
+        fraction = next((float(os.environ[v]) for v in FRACTION_VARIABLES if v in os.environ), JAX_DEFAULT_FRACTION)
+        limit *= min(1, utilization / fraction)
+    else:
+        limit *= utilization
+    return int(limit) - stats["bytes_in_use"]
+
+
+def page_bytes(model: Model, stage: int = 0) -> int:
+    """One device's share of one page, across its layers of a group."""
+    pool = jax.eval_shape(lambda: model.new_pool(1, stage))
+    return sum(part.size * part.dtype.itemsize for part in jax.tree.leaves(pool))
+
+
+def working_bytes(model: Model, tokens: int, slots: int, length: int) -> int:
+    """A generous bound on what a step needs on each device, beside the weights and the pool."""
+    config = model.device_config
+    activations = tokens * (4 * config.mlp_width + 12 * config.width)
+    sampling = min(tokens, MAX_LOGITS_ROWS) * (6 * model.config.vocab_size + 3 * length) + 2 * slots * length
+    expanded_matrix = max(config.vocab_size, 2 * config.mlp_width) * config.width // 2
+    return 4 * (activations + sampling + expanded_matrix) + (256 << 20)
+
+
+def pool_pages(model: Model, draft: Model | None, options: EngineOptions, tokens: int, length: int) -> int:
+    """How many pages fit on every device of this process. A draft model, beside the last stage, gets as many."""
+    local = [(index, device) for index, stage in enumerate(model.stages) for device in stage.devices.local.values()]
+    fitting = []
+    for index, device in local:
+        residents = [(model, index), *([(draft, 0)] if draft and index == len(model.stages) - 1 else [])]
+        fitting.append(_pages_on(device, residents, options, tokens, length, len(local)))
+    return min(fitting)
+
+
+def _pages_on(
+    device: Any, residents: Sequence[tuple[Model, int]], options: EngineOptions, tokens: int, length: int, devices: int
+) -> int:
+    model = residents[0][0]
+    if device.platform == "cpu":  # virtual devices share the host's memory
+        free = free_host_bytes() // devices
+        default, advice = min(CPU_POOL_BYTES // devices, free // 4), "free some memory"
+    else:
+        free = free_device_bytes(device, options.gpu_memory_utilization)
+        free -= sum(working_bytes(each, tokens, options.max_num_seqs, length) for each, _ in residents)
+        default, advice = int(free * 0.98), "raise gpu_memory_utilization"  # the rest is lost between allocations
+    asked, geometry = options.kv_cache_memory_bytes, geometry_of(model, tokens)
+    page = sum(page_bytes(*resident) for resident in residents)
+    least = page * geometry.peak_pages(1)
+    if asked and asked > free:
+        raise OptionError(f"kv_cache_memory_bytes is {asked:,}, but only {max(free, 0):,} bytes are free; lower it")
+    if asked and asked < least:
+        raise OptionError(f"kv_cache_memory_bytes is {asked:,}, but this model needs at least {least:,}; raise it")
+    if not asked and default < least:
+        raise OptionError(f"the weights leave no memory for the KV cache; set quantization, or {advice}")
+    pages = asked // page if asked else min(default // page, options.max_num_seqs * geometry.peak_pages(length))
+    if device.platform != "gpu":
+        return pages
+    from pallasite.model.ops.gpu.attention import addressable  # Pallas is slow to import
+
+    pool = jax.eval_shape(lambda: model.new_pool(1, residents[0][1]))
+    # Smallest pages first: a count lowered for them may bring an array of larger ones into the range that overflows.
+    for array in sorted(pool, key=lambda array: array.keys.size):
+        pages = addressable(pages, array)
+    return pages

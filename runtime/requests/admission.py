@@ -1,0 +1,110 @@
+"""Checking what callers send, and turning it into requests. Nothing that passes here can harm another request."""
+
+import functools
+import itertools
+import random
+import reprlib
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pallasite.model.config import ModelConfig
+from pallasite.model.errors import RequestError
+from pallasite.runtime.config.options import EngineOptions
+from pallasite.runtime.config.sampling_params import SamplingParams
+from pallasite.runtime.features.grammars.masks import GRAMMAR
+from pallasite.runtime.features.logits_processors import check_processor
+from pallasite.runtime.features.probes import PROBE, Probe
+from pallasite.runtime.requests.completion import Completion
+from pallasite.runtime.requests.model_defaults import read_default_settings, read_end_tokens
+from pallasite.runtime.requests.prompts import Prompt, PromptReader
+from pallasite.runtime.requests.request import Request
+from pallasite.runtime.scheduling.sequence import Sequence
+
+if TYPE_CHECKING:
+    from pallasite.runtime.features.grammars.grammar import GrammarCompiler
+
+
+class Admission:
+    def __init__(self, folder: Path, config: ModelConfig, prompts: PromptReader, options: EngineOptions) -> None:
+        self._config = config
+        self._prompts = prompts
+        self._options = options
+        self._default_settings = read_default_settings(folder)
+        self._end_tokens = read_end_tokens(folder, prompts.tokenizer, config.vocab_size)
+        self._seeds = random.Random(options.seed)
+        self._request_ids = itertools.count()
+
+    def make_request(self, prompt: Prompt, params: SamplingParams, max_length: int, name: str) -> Request:
+        """`max_length` is the longest sequence that the KV cache holds."""
+        if not isinstance(params, SamplingParams):
+            raise RequestError(f"sampling settings are a SamplingParams, not {reprlib.repr(params)}")
+        params = params.snapshot()
+        text, token_ids = self._prompts.read(prompt, name)
+        max_tokens = self._max_tokens(len(token_ids), params, max_length, name)
+        self._prompts.check_ids(params.stop_token_ids or (), "stop_token_ids", param="stop_token_ids")
+        self._prompts.check_ids(params.logit_bias or (), "logit_bias", param="logit_bias")
+        params = self._with_defaults(params, max_tokens)
+
+        request_id = str(next(self._request_ids))
+        sequences = [self._new_sequence(request_id, index, token_ids, params) for index in range(params.n)]
+        self._attach_features(request_id, sequences, params, max_length)
+        completions = [Completion(sequence, self._prompts.tokenizer) for sequence in sequences]
+        return Request(request_id, text, token_ids, params, self._prompts.tokenizer, completions)
+
+    def _max_tokens(self, prompt_length: int, params: SamplingParams, max_length: int, name: str) -> int:
+        context_length = self._prompts.context_length
+        needed = max(params.min_tokens, 1) if params.max_tokens is None else params.max_tokens
+        counts = f"{name} has {prompt_length:,} tokens and asks for {needed:,} more"
+        param = "prompt" if params.max_tokens is None else "max_tokens"
+        if prompt_length + needed > context_length:
+            message = f"{counts}, but the context is {context_length:,}; shorten it or lower max_tokens"
+            raise RequestError(message, param=param)
+        if prompt_length + needed > max_length:
+            message = f"{counts}, but the KV cache holds {max_length:,}; raise kv_cache_memory_bytes"
+            raise RequestError(message, param=param)
+        return max_length - prompt_length if params.max_tokens is None else needed
+
+    def _with_defaults(self, params: SamplingParams, max_tokens: int) -> SamplingParams:
+        unset = {name: value for name, value in self._default_settings.items() if getattr(params, name) is None}
+        seed = params.seed if params.has_seed else self._seeds.getrandbits(63)
+        return replace(params, max_tokens=max_tokens, seed=seed, **unset)
+
+    def _new_sequence(self, request_id: str, index: int, token_ids: list[int], params: SamplingParams) -> Sequence:
+        scores_prompt = index == 0 and params.prompt_logprobs is not None
+        end_tokens = frozenset() if params.ignore_eos else self._end_tokens
+        return Sequence(
+            token_ids=list(token_ids),
+            # With prefix caching off, a salt of their own still lets a request's sequences share their prompt.
+            cache_salt=b"" if self._options.enable_prefix_caching else request_id.encode(),
+            num_prompt_tokens=len(token_ids),
+            max_length=len(token_ids) + (params.max_tokens or 1),  # with max_tokens=0, a token is sampled and dropped
+            next_logits_position=0 if scores_prompt else len(token_ids) - 1,
+            params=params,
+            index=index,
+            stop_token_ids=end_tokens.union(params.stop_token_ids or ()),
+        )
+
+    def _attach_features(
+        self, request_id: str, sequences: list[Sequence], params: SamplingParams, max_length: int
+    ) -> None:
+        """The slow or fallible part of each feature, done here on the caller's thread and not in a step."""
+        if params.structured_outputs:
+            grammar = self._grammars.compile(params.structured_outputs)
+            for sequence in sequences:
+                GRAMMAR.attach(sequence, grammar.copy())
+        if params.logits_processor is not None:
+            if self._options.num_processes > 1:
+                message = "a logits_processor cannot be sent to other hosts; use logit_bias, or one host"
+                raise RequestError(message, param="logits_processor")
+            check_processor(params.logits_processor, self._config.vocab_size, max_length)
+        if probe := Probe.of(params, self._config):
+            for sequence in sequences:
+                PROBE.attach(sequence, probe)
+                sequence.cache_salt += probe.cache_salt(f"{request_id} {sequence.index}")
+
+    @functools.cached_property
+    def _grammars(self) -> "GrammarCompiler":
+        from pallasite.runtime.features.grammars.grammar import GrammarCompiler  # most programs never need llguidance
+
+        return GrammarCompiler(self._prompts.tokenizer, self._config.vocab_size, self._end_tokens)

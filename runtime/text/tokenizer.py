@@ -1,0 +1,175 @@
+"""Text to token ids and back."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from pallasite.model.checkpoints.hub import VOCABULARY_FILES
+from pallasite.model.errors import CheckpointError, RequestError
+from pallasite.runtime.text.chat_template import ChatTemplate, Message
+from pallasite.runtime.text.control_tokens import ControlTokens
+from pallasite.runtime.text.detokenizer import UNFINISHED
+from pallasite.runtime.text.json_vocabulary import JsonVocabulary
+from pallasite.runtime.text.prompt_limit import PromptLimit
+from pallasite.runtime.text.tokenizer_config import TokenizerConfig
+
+
+class Vocabulary(Protocol):
+    size: int
+    special_tokens: dict[str, str]  # by role, such as "bos_token"
+
+    def token_to_id(self, token: str) -> int | None: ...
+
+    def added_tokens(self) -> dict[str, bool]:
+        """The spellings that are found in a text before the rest is split, and whether each is special."""
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
+
+    def aliased_encoder(self, aliases: Mapping[str, str]) -> Callable[[str], list[int]]:
+        """An encoder that finds these added tokens only by their aliases, and takes their spellings as text."""
+
+    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str: ...
+
+    def describe(self) -> str | tuple[list[bytes], list[int]]:
+        """The contents of a tokenizer.json; or each token's bytes, and the ids of the special ones."""
+
+
+class ChatPrompt(NamedTuple):
+    text: str
+    token_ids: list[int]
+
+
+class Tokenizer:
+    """A model's tokenizer and chat template, with the method names that transformers gives them."""
+
+    def __init__(self, folder: Path, allow_control_tokens: bool = False) -> None:
+        self._allow_control_tokens = allow_control_tokens
+        config = TokenizerConfig(folder)
+        self._vocabulary = vocabulary = _read_vocabulary(folder, config)
+        self.template = ChatTemplate(folder, config.values.get("chat_template"), vocabulary.special_tokens)
+        self.eos_token_id: int | None = vocabulary.token_to_id(vocabulary.special_tokens.get("eos_token", ""))
+        self._token_bytes: dict[int, bytes] = {}
+
+    def __len__(self) -> int:
+        return self._vocabulary.size
+
+    @property
+    def has_chat_template(self) -> bool:
+        return "default" in self.template.sources
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        _check_unicode(text)
+        ids = self._vocabulary.encode(text, add_special_tokens)
+        # A text that was templated by its caller already begins with BOS.
+        bos = self._vocabulary.special_tokens.get("bos_token")
+        if (
+            add_special_tokens
+            and bos
+            and text.startswith(bos)
+            and ids[0:1] == ids[1:2]
+            and not text.startswith(bos * 2)
+        ):
+            return ids[1:]
+        return ids
+
+    def encode_prompt(self, text: str, add_special_tokens: bool, limit: PromptLimit | None) -> list[int]:
+        if limit:
+            limit.check_characters(text)
+            _check_unicode(text)
+            limit.check_tokens(text, lambda piece: self._vocabulary.encode(piece, add_special_tokens=False))
+        return self.encode(text, add_special_tokens)
+
+    def encode_chat(
+        self,
+        conversation: Sequence[Message],
+        add_generation_prompt: bool,
+        variables: Mapping[str, Any],
+        limit: PromptLimit | None = None,
+    ) -> ChatPrompt:
+        text = self.template.render(conversation, add_generation_prompt, variables)
+        plain = ChatPrompt(text, self.encode_prompt(text, False, limit))  # refuses a long text before it is marked
+        if self._allow_control_tokens:
+            return plain
+        controls = self._control_tokens
+        marked = [controls.mark_message(message) for message in conversation]
+        documents = variables.get("documents")
+        marked_documents = controls.mark(documents)
+        if marked == list(conversation) and marked_documents == documents:
+            return plain
+        marked_text = self.template.render(marked, add_generation_prompt, {**variables, "documents": marked_documents})
+        if not controls.hides_any(marked_text):
+            return plain
+        text, aliased = controls.unmarked(marked_text), controls.aliased(marked_text)
+        _check_unicode(text)
+        if limit:
+            limit.check_tokens(aliased, self._encode_aliased)
+        return ChatPrompt(text, self._encode_aliased(aliased))
+
+    @functools.cached_property
+    def _control_tokens(self) -> ControlTokens:
+        return ControlTokens(self._vocabulary.added_tokens(), self.template.sources.values())
+
+    @functools.cached_property
+    def _encode_aliased(self) -> Callable[[str], list[int]]:
+        return self._vocabulary.aliased_encoder(self._control_tokens.aliases)
+
+    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        known = [token for token in token_ids if 0 <= token < self._vocabulary.size]
+        return self._vocabulary.decode(known, skip_special_tokens)
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds in the middle of a text: with its leading space, and perhaps only part of a character."""
+        if token not in self._token_bytes:
+            text = self.decode([token, token])[len(self.decode([token])) :]
+            broken = UNFINISHED in self.decode([token])
+            self._token_bytes[token] = self._raw_bytes(token) if broken else text.encode()
+        return self._token_bytes[token]
+
+    @functools.cached_property
+    def _raw_bytes(self) -> Callable[[int], bytes]:
+        if not isinstance(described := self._vocabulary.describe(), str):
+            return described[0].__getitem__
+        from llguidance import LLTokenizer  # the tokenizers library decodes only to text
+
+        reader = LLTokenizer(described, eos_token=self.eos_token_id or 0)
+        return lambda token: reader.decode_bytes([token])
+
+    def for_grammars(self) -> str | tuple[list[bytes], list[int]]:
+        return self._vocabulary.describe()
+
+    def apply_chat_template(
+        self,
+        conversation: Sequence[Message],
+        *,
+        tokenize: bool = True,
+        add_generation_prompt: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        """Token ids, or the text if `tokenize` is False. Other keywords become variables of the template."""
+        if tokenize:
+            return self.encode_chat(conversation, add_generation_prompt, kwargs).token_ids
+        return self.template.render(conversation, add_generation_prompt, kwargs)
+
+
+def _check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(f"the text has a lone surrogate at character {error.start}; remove it") from None
+
+
+def _read_vocabulary(folder: Path, config: TokenizerConfig) -> Vocabulary:
+    path = next(filter(Path.is_file, (folder / name for name in VOCABULARY_FILES)), None)
+    if path is None:
+        raise CheckpointError(f"{folder} has no {' or '.join(VOCABULARY_FILES)}; copy one from the model's repository")
+    try:
+        if path.suffix == ".json":
+            return JsonVocabulary(path, config)
+        from pallasite.runtime.text.sentencepiece_vocabulary import SentencePieceVocabulary
+
+        return SentencePieceVocabulary(path, config)
+    except (CheckpointError, ImportError):
+        raise
+    except Exception as error:  # tokenizers raises plain Exceptions
+        raise CheckpointError(f"{path} cannot be read ({error}); download the model's tokenizer.json again") from None

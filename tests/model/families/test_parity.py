@@ -1,0 +1,47 @@
+"""Every family against transformers, through the whole engine: chunked prefill, then decoding far past the window."""
+
+import numpy as np
+import pytest
+from fixtures import cases
+from interpreted import interpreted_llm
+
+from pallasite import LLM, SamplingParams
+
+TOLERANCE = 2e-3
+# Between them, these have every block and every kind of attention.
+COVERING = {"xla": ("gemma2", "mpt"), "pallas": ("qwen3_moe",)}
+
+
+def runs():
+    for name in cases.CASES:
+        yield name, "native"
+        for kernels, covering in COVERING.items():
+            yield pytest.param(name, kernels, marks=pytest.mark.slow if name in covering else pytest.mark.exhaustive)
+
+
+@pytest.mark.parametrize(("name", "kernels"), list(runs()))
+def test_logprobs_match_transformers(name, kernels, tmp_path):
+    llm = (interpreted_llm if kernels == "pallas" else LLM)(
+        cases.write(tmp_path, name),
+        dtype="float32",
+        kernels="xla" if kernels == "xla" else "auto",
+        max_num_batched_tokens=35,  # two chunks, large enough for the GPU's prefill kernel
+        max_num_seqs=1,
+        max_model_len=192,
+    )
+    assert {"native": "native CPU", "xla": "plain XLA", "pallas": "Pallas"}[kernels] in repr(llm)
+    params = SamplingParams(
+        max_tokens=cases.NEW_TOKENS,
+        temperature=0,
+        frequency_penalty=cases.FREQUENCY_PENALTY,
+        ignore_eos=True,
+        logprobs=0,
+        prompt_logprobs=0,
+    )
+    [result] = llm.generate(cases.PROMPT, params, use_tqdm=False)
+    output, expected = result.outputs[0], cases.expected(name)
+    tokens, steps = [*result.prompt_token_ids, *output.token_ids], [*result.prompt_logprobs, *output.logprobs]
+    logprobs = [step[token].logprob for token, step in zip(tokens[1:], steps[1:], strict=True)]
+    print(f"largest error: {np.abs(np.subtract(logprobs, expected['logprobs'])).max():.1e}")
+    np.testing.assert_allclose(logprobs, expected["logprobs"], rtol=0, atol=TOLERANCE)
+    assert list(output.token_ids) == expected["new_tokens"]
