@@ -1,6 +1,5 @@
 """A user's own workload, from any file that `pallasite batch` reads."""
 
-import contextlib
 import itertools
 import warnings
 from pathlib import Path
@@ -8,8 +7,7 @@ from typing import Any
 
 from pallasite.batch.entries import Entry, as_meant
 from pallasite.batch.errors import BatchError
-from pallasite.batch.lines import Lines
-from pallasite.batch.source import Source
+from pallasite.batch.source import open_source
 from pallasite.bench.settings import MOST_REQUESTS
 from pallasite.bench.workloads import MIXES, Job, Workload
 from pallasite.model.errors import OptionError, RequestError
@@ -25,12 +23,14 @@ def read_workload(path: Path, max_tokens: int, count: int | None = None) -> Work
     """Its first `count` requests, or all. `max_tokens` is for those that have none."""
     if not path.exists():
         raise OptionError(f"workload is {str(path)!r}, which is neither a file nor one of {', '.join(MIXES)} and all")
-    with contextlib.closing(Lines(path)) as lines:
-        try:
-            entries = list(itertools.islice(Source(lines), count or MOST_REQUESTS + 1))
-        except BatchError as error:  # here, only a file's name can say its format
-            advice = str(error).partition("give --format")
-            raise OptionError(advice[0] + "give it the suffix of its format" * bool(advice[1])) from None
+    try:
+        with open_source(path) as source:
+            entries = list(itertools.islice(source, count or MOST_REQUESTS + 1))
+    except BatchError as error:  # there are no --template and --format here
+        cause, _, advice = str(error).partition("; ")
+        if "--format" in advice:
+            advice = "call the prompts' column or field prompt, and give the file the suffix of its format"
+        raise OptionError(f"{cause}; {advice}") from None
     if not entries:
         raise OptionError(f"{path} has no prompts; write one on each line")
     if len(entries) > MOST_REQUESTS:

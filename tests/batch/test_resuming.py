@@ -6,6 +6,7 @@ import os
 import resource
 import shutil
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from typer.testing import CliRunner
 from pallasite import BatchError, OptionError, SamplingParams, run_batch
 from pallasite.batch.output import Output
 from pallasite.cli import app
+from pallasite.interrupts import keep_dropped_interrupts
 from pallasite.runtime.engine import Engine
 
 PARAMS = SamplingParams(max_tokens=3)
@@ -83,6 +85,8 @@ def test_a_stop_that_lands_in_a_finalizer_is_not_lost(job, tiny_folder, monkeypa
         def __del__(self):
             signal.raise_signal(signal.SIGTERM)
 
+    monkeypatch.setattr("sys.unraisablehook", sys.__unraisablehook__)  # pytest may have replaced the package's
+    keep_dropped_interrupts()
     monkeypatch.setattr("pallasite.run_batch", lambda *arguments, **keywords: (bool(Unlucky()), time.sleep(30)))
     assert CliRunner().invoke(app, job.arguments(tiny_folder)).exit_code == 143
 
