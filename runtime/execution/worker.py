@@ -1,7 +1,6 @@
 """This process's part of the devices' state, and the compiled programs that advance it."""
 
 import functools
-import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import numpy as np
 from jax.stages import Compiled
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from pallasite.cpu_kernels.machine import usable_cores
 from pallasite.model.loaded import Model
 from pallasite.model.ops.attention_types import KVPages
 from pallasite.runtime.execution.forward import Carry, ForwardResult, ForwardState
@@ -70,7 +70,7 @@ class Worker:
 
     def compile(self, keys: list[ProgramKey]) -> None:
         """Several at a time."""
-        with ThreadPoolExecutor(os.cpu_count()) as threads:
+        with ThreadPoolExecutor(usable_cores()) as threads:
             jobs = {key: threads.submit(self.programs.lower(key).compile) for key in keys if key not in self._compiled}
         self._compiled |= {key: job.result() for key, job in jobs.items()}
 
