@@ -6,14 +6,14 @@ from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 from jaxtyping import Array, Float, Int
 
 from pallasite.model.layers.layer import Stream
 from pallasite.model.layers.linear import Linear, Update
+from pallasite.model.layers.routing import Choices, SigmoidRouting, choose_by_softmax
 from pallasite.model.ops import fixed_order
 from pallasite.model.ops.batch import Batch, ExpertBatch
-from pallasite.model.ops.reference import Activation, Ops
+from pallasite.model.ops.reference import Activation, Ops, total
 from pallasite.model.weights import Weights
 from pallasite.sharding.axes import Axis
 
@@ -25,17 +25,22 @@ class ExpertsConfig:
     expert_width: int  # the hidden units of one
     activation: Activation
     renormalized: bool = True  # the chosen experts' shares add up to one
+    sigmoid: SigmoidRouting | None = None  # in place of a softmax over the router's logits
+    shared_width: int = 0  # the hidden units of a further expert, which every token goes through
+    shared_gate: bool = False  # the router has one more output, whose sigmoid is that expert's share
 
     @property
     def hidden_width(self) -> int:
-        return self.active * self.expert_width
+        return self.active * self.expert_width + self.shared_width
 
     @property
     def expert_share(self) -> float:
         return self.active / self.count
 
     def sharded(self, shards: int) -> Self:
-        return replace(self, expert_width=Axis("mlp", self.expert_width).cut(shards).size)
+        expert_width = Axis("mlp", self.expert_width).cut(shards).size
+        shared_width = Axis("mlp", self.shared_width).cut(shards).size
+        return replace(self, expert_width=expert_width, shared_width=shared_width)
 
     def build(self, weights: Weights, width: Axis) -> "Experts":
         return Experts(weights, self, width)
@@ -46,16 +51,45 @@ class Experts(nnx.Module):
         self.config = config
         hidden = Axis("mlp", config.expert_width)
         gate_and_up = (hidden, hidden) if config.activation.gated else (hidden,)
-        self.router = Linear(weights, "router", (Axis("experts", config.count),), width)
+        experts = Axis("experts", config.count)
+        scored = (experts, Axis("experts", 1)) if config.shared_gate else (experts,)
+        is_biased = config.sigmoid and config.sigmoid.biased
+        self.router = Linear(weights, "router", scored, width)
+        self.choice_bias = nnx.data(weights.vector("choice_bias", "bias", experts) if is_biased else None)
         self.up = nnx.data(weights.matrix("experts_in", gate_and_up, width, experts=config.count))
         self.down = nnx.data(weights.matrix("experts_out", (width,), hidden, experts=config.count))
+        self.shared = nnx.data(SharedExpert(weights, config, width) if config.shared_width else None)
 
     def __call__(self, ops: Ops, x: Stream, batch: Batch) -> Update:
-        routes = route(self.router(ops, x, batch), batch, self.config)
+        logits, shared_logit = jnp.split(self.router(ops, x, batch), [self.config.count], axis=1)
+        routes = route(self._choose(logits), batch, self.config)
         hidden = ops.grouped_linear(x[routes.tokens], self.up, routes.batch)
         hidden = ops.activate(hidden, self.config.activation, routes.batch)
         outputs = ops.grouped_linear(hidden, self.down, routes.batch)
-        return routes.mix(outputs)
+        routed = routes.mix(outputs)
+        if self.shared is None:
+            return routed
+        shared = self.shared(ops, x, batch)
+        return routed + (shared * fixed_order.sigmoid(shared_logit) if self.config.shared_gate else shared)
+
+    def _choose(self, logits: Float[Array, "tokens experts"]) -> Choices:
+        config = self.config
+        if config.sigmoid:
+            return config.sigmoid.choose(logits, self.choice_bias, config.active, config.renormalized)
+        return choose_by_softmax(logits, config.active, config.renormalized)
+
+
+class SharedExpert(nnx.Module):
+    def __init__(self, weights: Weights, config: ExpertsConfig, width: Axis) -> None:
+        self.activation = config.activation
+        hidden = Axis("mlp", config.shared_width)
+        gate_and_up = (hidden, hidden) if config.activation.gated else (hidden,)
+        self.up = Linear(weights, "shared_in", gate_and_up, width)
+        self.down = Linear(weights, "shared_out", (width,), hidden)
+
+    def __call__(self, ops: Ops, x: Stream, batch: Batch) -> Float[Array, "tokens width"]:
+        hidden = self.up(ops, x, batch, self.activation)
+        return total(self.down.parts(ops, hidden, batch))
 
 
 class Routes(NamedTuple):
@@ -72,14 +106,9 @@ class Routes(NamedTuple):
         return reduce(jnp.add, terms)
 
 
-def route(logits: Float[Array, "tokens experts"], batch: Batch, config: ExpertsConfig) -> Routes:
-    chosen_logits, chosen = lax.top_k(logits, config.active)
-    largest = chosen_logits[:, :1]
-    odds = fixed_order.exp(chosen_logits - largest)
-    competing_odds = odds if config.renormalized else fixed_order.exp(logits - largest)
-    shares = odds / fixed_order.row_sums(competing_odds)
-
-    is_live = jnp.arange(len(logits))[:, None] < batch.live_rows
+def route(choices: Choices, batch: Batch, config: ExpertsConfig) -> Routes:
+    chosen = choices.experts
+    is_live = jnp.arange(len(chosen))[:, None] < batch.live_rows
     experts = jnp.where(is_live, chosen, config.count).ravel()  # padding chooses an expert past the last
     order = jnp.argsort(experts)
     group_sizes = (experts == jnp.arange(config.count)[:, None]).sum(1)
@@ -87,5 +116,5 @@ def route(logits: Float[Array, "tokens experts"], batch: Batch, config: ExpertsC
         batch=ExpertBatch(batch.live_rows * config.active, group_sizes),
         tokens=order // config.active,
         rows=jnp.argsort(order).reshape(chosen.shape),
-        shares=shares,
+        shares=choices.shares,
     )

@@ -20,6 +20,12 @@ def exp(x: Float[Array, "rows terms"]) -> Float[Array, "rows terms"]:
     return lax.platform_dependent(x, cpu=in_whole_vectors, default=jnp.exp)
 
 
+def sigmoid(x: Float[Array, "rows terms"]) -> Float[Array, "rows terms"]:
+    is_positive = x >= 0
+    odds = exp(jnp.where(is_positive, -x, x))  # at most one, so that neither it nor its gradient overflows
+    return jnp.where(is_positive, 1, odds) / (1 + odds)
+
+
 def row_sums(x: Float[Array, "rows terms"]) -> Float[Array, "rows 1"]:
     """Written out as a tree of additions."""
     while x.shape[1] > 1:
