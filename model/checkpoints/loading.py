@@ -13,11 +13,13 @@ from typing import Any
 import jax
 
 from pallasite.model.checkpoints import saved
+from pallasite.model.checkpoints.checkpoint import Checkpoint
 from pallasite.model.checkpoints.hub import find_folder
 from pallasite.model.checkpoints.json_file import read_json
 from pallasite.model.checkpoints.random_weights import RandomWeights
-from pallasite.model.checkpoints.safetensors_files import Checkpoint
+from pallasite.model.checkpoints.safetensors_files import list_tensors
 from pallasite.model.checkpoints.snapshot import FolderSnapshot
+from pallasite.model.checkpoints.stored import float_type
 from pallasite.model.config import ModelConfig
 from pallasite.model.decoder import Decoder, matrix_count
 from pallasite.model.errors import CheckpointError, OptionError
@@ -69,9 +71,10 @@ class Blueprint:
             dtype = settings.get("dtype", settings.get("torch_dtype", "bfloat16"))
             dtype = dtype if dtype in FLOAT_FORMATS else "bfloat16"
             return cls(folder, snapshot, config, RandomWeights(dtype), dtype, origin)
-        checkpoint = Checkpoint(folder, family, config.head.tied)
+        tensors = [tensor.as_stored() for tensor in list_tensors(folder)]
+        checkpoint = Checkpoint(folder, tensors, family, config.head.tied)
         config = replace(config, head=replace(config.head, tied=checkpoint.tied))
-        return cls(folder, snapshot, config, checkpoint, checkpoint.dtype, origin)
+        return cls(folder, snapshot, config, checkpoint, float_type(tensors) or "bfloat16", origin)
 
     @property
     def files_to_save(self) -> dict[str, bytes]:

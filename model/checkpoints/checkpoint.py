@@ -1,0 +1,115 @@
+"""Finding the tensors that blocks ask for among a checkpoint's, by the names that its family gives them."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from pallasite.model.checkpoints.stored import Stored, join_outputs, stack_experts
+from pallasite.model.checkpoints.unread import report_unread
+from pallasite.model.errors import CheckpointError
+from pallasite.model.families.family import Family
+from pallasite.model.formats.matrix import Matrix
+from pallasite.model.weights import Name
+
+EMBEDDING, HEAD = Name("embedding", None), Name("head", None)
+COMPARED_ROWS = 1024  # at a time, so that comparing two tables holds neither
+
+
+class Checkpoint:
+    """Any matrix may be quantized, so rows are chosen with `Matrix.map_rows`, and columns never."""
+
+    def __init__(self, location: Path, tensors: Sequence[Stored], family: Family, tied: bool) -> None:
+        """`tied` is what config.json says of the embedding and the head."""
+        self._location, self._family = location, family
+        self.tensors = tensors  # also one whose name a later file has again
+        self._by_key = {family.usual_name(stored.key): stored for stored in tensors}
+        # As in transformers, either of a tied pair stands for both, and a pair that differs is not tied after all.
+        tables = [table for name in (EMBEDDING, HEAD) if (table := self._find(self._keys(name)[0]))]
+        self.tied = tied and (len(tables) < 2 or _are_equal(*tables))
+        self._tied_tables = tables if self.tied else []
+
+    def read(self, name: Name, outputs: tuple[int, ...], inputs: int | None) -> Matrix:
+        if name.experts and inputs:
+            return self._experts(name, (name.experts, sum(outputs), inputs), outputs)
+        tensor = self._joined(name, outputs, inputs)
+        if self._family.norm_offset and name.block.endswith("norm"):
+            return Matrix.of(tensor.values.astype(np.float32) + self._family.norm_offset)
+        return tensor
+
+    def check_all_read(self, names: Iterable[Name], layer_count: int) -> None:
+        """`names` are all that the model has. No other stored tensor is passed over in silence."""
+        read = {*self._tied_tables, *(stored for name in names for stored in self.sources(name))}
+        unread = {stored.label: stored for stored in self.tensors if stored not in read}
+
+        def is_zero(label: str) -> bool:
+            stored = unread[label]
+            return stored.format is not None and not stored.is_quantized and not stored.read().values.any()
+
+        read_labels = {stored.label for stored in read}
+        report_unread(self._location, self._family, layer_count, read_labels, list(unread), is_zero)
+
+    def sources(self, name: Name) -> list[Stored]:
+        """Every stored tensor that `read` uses for this name."""
+        if name.experts and (stacked := self._stacked(name)):
+            return [stacked]
+        return [stored for expert in range(name.experts or 1) for stored in self._parts(name, expert)]
+
+    def _stacked(self, name: Name) -> Stored | None:
+        return self._find(self._family.stacked_experts[name.block].format(name.layer))
+
+    def _experts(self, name: Name, shape: tuple[int, int, int], outputs: tuple[int, ...]) -> Matrix:
+        if stacked := self._stacked(name):
+            return stacked.load(shape)
+        count, _, inputs = shape
+        return stack_experts(count, lambda expert: self._joined(name, outputs, inputs, expert))
+
+    def _joined(self, name: Name, outputs: tuple[int, ...], inputs: int | None, expert: int = 0) -> Matrix:
+        stored = self._parts(name, expert)
+        sizes = outputs if len(stored) == len(outputs) else (sum(outputs),)
+        transposed = self._family.transposed_layers and name.layer is not None
+        parts = []
+        for part, size in zip(stored, sizes, strict=True):
+            shape = (size,) if inputs is None else (size, inputs)
+            # A quantized matrix always has a row for each output, since its groups run along the inputs.
+            is_transposed = transposed and not part.is_quantized
+            parts.append(Matrix.of(part.load(shape[::-1]).values.T) if is_transposed else part.load(shape))
+        return join_outputs(parts)
+
+    def _parts(self, name: Name, expert: int = 0) -> list[Stored]:
+        if name == EMBEDDING and self._tied_tables:
+            return self._tied_tables[:1]
+        parts = []
+        for key in self._keys(name, expert):
+            if not (stored := self._find(key)):
+                names = " or ".join(dict.fromkeys([key, self._family.other_name(key)]))
+                raise CheckpointError(f"{self._location} lacks the tensor {names}, which its config.json calls for")
+            parts.append(stored)
+        return parts
+
+    def _keys(self, name: Name, expert: int = 0) -> list[str]:
+        modules = self._family.modules[name.block]
+        return [f"{module.format(name.layer, expert=expert)}.{name.part}" for module in modules]
+
+    def _find(self, unprefixed: str) -> Stored | None:
+        stored = next(filter(None, (self._by_key.get(prefix + unprefixed) for prefix in self._family.prefixes)), None)
+        if stored and stored.format is None:
+            raise CheckpointError(
+                f"the tensor {stored.label} is stored as {stored.stored_type}, and no quantization_config says how to "
+                "decode it; use a checkpoint in float32, bfloat16 or float16"
+            )
+        return stored
+
+
+def _are_equal(first: Stored, second: Stored) -> bool:
+    """Every row counts: a fine-tune may have trained only those of its new tokens."""
+    if first.shape != second.shape or not first.shape or not first.read_rows or not second.read_rows:
+        return False
+    for start in range(0, first.shape[0], COMPARED_ROWS):
+        rows = slice(start, min(start + COMPARED_ROWS, first.shape[0]))
+        ours, theirs = first.read_rows(rows), second.read_rows(rows)
+        # Comparing bytes is far quicker than comparing bfloat16 values.
+        same_bytes = ours.dtype == theirs.dtype and ours.tobytes() == theirs.tobytes()
+        if not same_bytes and not np.array_equal(ours.astype(np.float32), theirs.astype(np.float32)):
+            return False
+    return True

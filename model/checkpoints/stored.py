@@ -1,0 +1,73 @@
+"""A tensor of a checkpoint, as transformers would name and arrange it, whichever tool wrote the files."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+
+from pallasite.model.errors import CheckpointError
+from pallasite.model.formats.matrix import Matrix
+from pallasite.model.formats.weight_format import WeightFormat
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """Nothing is read until `load` is called."""
+
+    key: str  # transformers' name
+    label: str  # the file's own name, for messages
+    shape: tuple[int, ...]  # of the weights, not of their codes
+    format: WeightFormat | None  # that `read` gives; None where the values are no weights
+    read: Callable[[], Matrix]
+    stored_type: str  # the file's word for it, such as "BF16" or "Q4_K"
+    read_rows: Callable[[slice], np.ndarray] | None = None  # of float tensors that can be read in part
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.format is not None and self.format.is_quantized
+
+    def load(self, shape: tuple[int, ...]) -> Matrix:
+        if self.shape != shape:
+            raise CheckpointError(
+                f"the tensor {self.label} has the shape {self.shape}, but config.json calls for {shape}"
+            )
+        return self.read()
+
+
+def join_outputs(parts: Sequence[Matrix]) -> Matrix:
+    """Vectors or matrices of the same inputs, one after the other."""
+    if len(parts) == 1:
+        return parts[0]
+    if not any(part.format.is_quantized for part in parts):
+        return Matrix.of(np.concatenate([part.values for part in parts], axis=-min(2, len(parts[0].shape))))
+    arrays = {name: np.concatenate([part.arrays[name] for part in parts], axis=-2) for name in parts[0].arrays}
+    return Matrix.from_arrays(arrays, parts[0].format, parts[0].shape[-1])
+
+
+def stack_experts(count: int, read_expert: Callable[[int], Matrix]) -> Matrix:
+    """Each expert is copied into its place as it is read, so that they are not all held twice."""
+    first = read_expert(0)
+    stack = first.map_rows(lambda array: np.empty((count, *array.shape), array.dtype))
+    for index in range(count):
+        expert = read_expert(index) if index else first
+        if expert.format != first.format and (expert.format.is_quantized or first.format.is_quantized):
+            raise CheckpointError(
+                f"expert {index} is stored as {expert.format} and expert 0 as {first.format}, but a layer's experts "
+                "must share a format"
+            )
+        for whole, part in zip(jax.tree.leaves(stack), jax.tree.leaves(expert), strict=True):
+            whole[index] = part
+    return stack
+
+
+def float_type(tensors: Sequence[Stored]) -> str | None:
+    """The type that most weights of the layers' float matrices have; or else, of those outside the layers."""
+    floats = [each for each in tensors if each.format and not each.is_quantized and len(each.shape) > 1]
+    weights = Counter[str]()
+    for stored in [each for each in floats if re.search(r"\.\d+\..*(weight|proj)$", each.key)] or floats:
+        weights[str(stored.format)] += math.prod(stored.shape)
+    return max(weights, key=weights.__getitem__, default=None)
