@@ -1,5 +1,6 @@
 """Finding the tensors that blocks ask for among a checkpoint's, by the names that its family gives them."""
 
+import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -70,6 +71,9 @@ class Checkpoint:
         transposed = self._family.transposed_layers and name.layer is not None
         parts = []
         for part, size in zip(stored, sizes, strict=True):
+            if inputs is None and len(part.shape) > 1 and math.prod(part.shape) == size:  # a convolution's taps
+                parts.append(Matrix.of(part.load(part.shape).dequantize(np.float32).ravel()))
+                continue
             shape = (size,) if inputs is None else (size, inputs)
             # A quantized matrix always has a row for each output, since its groups run along the inputs.
             is_transposed = transposed and not part.is_quantized
