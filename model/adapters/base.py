@@ -1,0 +1,106 @@
+"""The model that an adapter is for: its linear modules as PEFT names them, and where each lies in our matrices."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
+from typing import Self
+
+import jax
+import numpy as np
+
+from pallasite.model.adapters.adapter import LoRAAdapter
+from pallasite.model.checkpoints.loading import Blueprint
+from pallasite.model.config import ModelConfig
+from pallasite.model.decoder import Decoder
+from pallasite.model.errors import OptionError
+from pallasite.model.families import family_of
+from pallasite.model.families.checkpoint_config import CheckpointConfig
+from pallasite.model.families.family import Family
+from pallasite.model.partition import TensorAxes
+from pallasite.model.weights import Name, Weights
+
+HEAD = Name("head", None)
+
+
+@dataclass(frozen=True)
+class Target:
+    """A linear module of the checkpoint, which is a run of the outputs of one of our matrices."""
+
+    module: str  # with no prefix, such as "layers.3.self_attn.k_proj"
+    name: Name
+    start: int
+    outputs: int
+    inputs: int
+    expert: int | None = None  # of a matrix that has experts; None if the target is the stack of them all
+
+    @property
+    def is_stack(self) -> bool:
+        return bool(self.name.experts) and self.expert is None
+
+
+@dataclass(frozen=True)
+class AdapterBase:
+    model: str  # its hub id or folder
+    family: Family
+    config: ModelConfig
+
+    @classmethod
+    def of(cls, blueprint: Blueprint) -> Self:
+        settings = CheckpointConfig(json.loads(blueprint.files_to_save["config.json"]))
+        return cls(blueprint.origin.model, family_of(settings), blueprint.config)
+
+    @cached_property
+    def matrices(self) -> Mapping[Name, TensorAxes]:
+        """Those that an adapter may change: every matrix of the layers, and the head."""
+        asked: dict[Name, TensorAxes] = {}
+        Decoder(Weights(asked.__setitem__), replace(self.config, head=replace(self.config.head, tied=False)))
+        linear = {name: axes for name, axes in asked.items() if axes.inputs is not None}
+        return {name: axes for name, axes in linear.items() if name.layer is not None or name == HEAD}
+
+    @cached_property
+    def targets(self) -> Mapping[str, Target]:
+        """By module. Experts are there twice: one by one, and as the stack that transformers 5 makes of them."""
+        targets = []
+        for name, axes in self.matrices.items():
+            parts, inputs = axes.sizes
+            assert inputs is not None
+            if stack := self.family.stacked_experts.get(name.block):
+                targets.append(Target(stack.format(name.layer), name, 0, sum(parts), inputs))
+            modules = self.family.modules.get(name.block, ())
+            sizes = parts if len(modules) == len(parts) else (sum(parts),)
+            for module, size, stop in zip(modules, sizes, accumulate(sizes), strict=False):
+                for expert in range(name.experts) if name.experts else [None]:
+                    path = module.format(name.layer, expert=expert)
+                    targets.append(Target(path, name, stop - size, size, inputs, expert))
+        return {target.module: target for target in targets}
+
+    def unprefixed(self, path: str) -> str:
+        """From a module's path in any version of transformers to its name in `targets`."""
+        path = self.family.usual_name(path + ".").removesuffix(".")
+        return path.removeprefix(max(filter(path.startswith, self.family.prefixes), key=len, default=""))
+
+    def path(self, target: Target) -> str:
+        """The module's path in a model that transformers 5 has loaded."""
+        prefixes = self.family.prefixes
+        prefix = next((prefix for prefix in prefixes if prefix.startswith("model.")), prefixes[0])
+        return target.module if target.name == HEAD else prefix + target.module
+
+    def check(self, adapter: LoRAAdapter) -> None:
+        """Refuses an adapter in memory that was made for another model, or whose training has diverged."""
+        for name, terms in adapter.terms.items():
+            label = name.block + ("" if name.layer is None else f" of layer {name.layer}")
+            if name not in self.matrices:
+                raise OptionError(f"the adapter changes {label}, which {self.model} lacks; it is for another base")
+            *experts, outputs, inputs = self.matrices[name].shape(name.experts)
+            for term in terms:
+                has_shape = term.a.shape == (*experts, term.rank, inputs)
+                has_shape &= term.b.shape == (*experts, term.b.shape[-2], term.rank)
+                if not has_shape or not 0 <= term.start < term.rows.stop <= outputs:
+                    raise OptionError(
+                        f"the adapter's term for {label} has the shapes {term.a.shape} and {term.b.shape}, but that "
+                        f"matrix of {self.model} is {outputs} by {inputs}; the adapter is for another base"
+                    )
+            if not all(np.isfinite(array).all() for array in jax.tree.leaves(terms)):
+                raise OptionError(f"the adapter's term for {label} holds NaN or infinity; lower the learning rate")
