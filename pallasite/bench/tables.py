@@ -1,5 +1,6 @@
 """A report as words and rows of text, for the terminal and the page alike."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -37,7 +38,19 @@ def facts(report: Report) -> dict[str, str]:
     if targets := report["targets"]:
         limits = (f"{TIMES[name].lower()} {units.seconds(limit)}" for name, limit in targets["seconds"].items())
         lines["Targets"] = f"{', '.join(limits)}, at {targets['percentile']}"
+    if caution := too_few_requests(report):
+        lines["Caution"] = caution
     return lines
+
+
+def too_few_requests(report: Report) -> str | None:
+    """A percentile with no request beyond it only tells how slow the slowest were."""
+    fewest = min((run["completed"] for run in report["runs"] if run["completed"]), default=math.inf)
+    needed = {name: 100 // (100 - percent) for name, percent in PERCENTILES.items()}
+    if not (unfounded := [name for name in needed if fewest < needed[name]]):
+        return None
+    needs = " and ".join(f"{name} needs {needed[name]}" for name in unfounded)
+    return f"too few requests for the percentiles: {needs} at the least, and a run has {fewest}; raise --num-requests"
 
 
 def tables(report: Report) -> dict[str, list[list[str]]]:

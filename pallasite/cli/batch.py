@@ -6,17 +6,18 @@ import signal
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 import pallasite
-from pallasite.cli.flags import ModelFlag
+from pallasite.cli.flags import ModelArgument
 from pallasite.model.errors import OptionError
 from pallasite.runtime.config.options import DEFAULT_MODEL, EngineOptions
 from pallasite.runtime.config.sampling_params import SamplingParams
 
 SOME_LINES_FAILED = 3  # 1 is a crash, and 2 a refusal
+RARE: dict[str, Any] = {"rich_help_panel": "More on the job"}
 
 
 def batch(
@@ -27,7 +28,7 @@ def batch(
         Path,
         typer.Option("--output", "-o", help="A table (.csv, .tsv, .parquet), or else JSONL.", show_default=False),
     ],
-    model: ModelFlag = DEFAULT_MODEL,
+    model: ModelArgument = DEFAULT_MODEL,
     template: Annotated[
         str | None, typer.Option(help='A prompt made of columns, such as "Classify: {title}", or a file with one.')
     ] = None,
@@ -44,11 +45,11 @@ def batch(
         bool, typer.Option("--retry-errors", help="Answer the failed rows again; --max-tokens may be larger.")
     ] = False,
     format: Annotated[
-        str | None, typer.Option(help="jsonl, csv (or TSV), parquet or text, if the name does not tell.")
+        str | None, typer.Option(help="jsonl, csv (or TSV), parquet or text, if the name does not tell.", **RARE)
     ] = None,
-    served_model_name: Annotated[str | None, typer.Option(help="The model that OpenAI requests ask for.")] = None,
-    ray: Annotated[str | None, typer.Option(help="Run on Ray: local, or a cluster's HOST:PORT.")] = None,
-    replicas: Annotated[int | None, typer.Option(help="Copies of the model on Ray. Default: 1.")] = None,
+    served_model_name: Annotated[str | None, typer.Option(help="The model that OpenAI lines ask for.", **RARE)] = None,
+    ray: Annotated[str | None, typer.Option(help="Run on Ray: local, or a cluster's HOST:PORT.", **RARE)] = None,
+    replicas: Annotated[int | None, typer.Option(help="Copies of the model on Ray. Default: 1.", **RARE)] = None,
     *,
     sampling: SamplingParams,
     options: EngineOptions,

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +12,7 @@ import typer
 
 from pallasite.bench.measuring import Report, measure_engine, measure_server, workloads_of
 from pallasite.bench.settings import BenchSettings
-from pallasite.bench.tables import as_text
+from pallasite.bench.tables import as_text, too_few_requests
 from pallasite.cli.plan import MODEL_HELP, PLANNED, JsonFlag
 from pallasite.model.errors import OptionError
 from pallasite.runtime.config.options import DEFAULT_MODEL, EngineOptions
@@ -23,7 +24,6 @@ def bench(
     model: Annotated[
         str | None, typer.Argument(help=f"{MODEL_HELP} Default: {DEFAULT_MODEL}, or a server's first.")
     ] = None,
-    model_flag: Annotated[str | None, typer.Option("--model", "-m", help="The same, as a flag.")] = None,
     url: Annotated[
         str | None, typer.Option(help="Measure this OpenAI-compatible server, such as http://localhost:8000/v1.")
     ] = None,
@@ -36,19 +36,19 @@ def bench(
     options: EngineOptions,
 ) -> None:
     """Measure latency, throughput, utilization and cost: of the engine, or of a server."""
-    if model and model_flag:
-        raise OptionError(f"there are two models, {model} and {model_flag}; name one")
     if html and (html.is_dir() or not os.access(html if html.exists() else html.parent, os.W_OK)):
         raise OptionError(f"{html} cannot be written; name a file in a folder that exists")
     if url is not None:
         _refuse_unused(settings, options)
         key = api_key or os.environ.get("PALLASITE_API_KEY")
-        report = measure_server(url, model or model_flag, served_model_name, key, settings, options)
+        report = measure_server(url, model, served_model_name, key, settings, options)
     elif served_model_name or api_key:
         raise OptionError("--served-model-name and --api-key are for a server; add --url, or leave them out")
     else:
-        report = _measure_here(model or model_flag or DEFAULT_MODEL, settings, options)
+        report = _measure_here(model or DEFAULT_MODEL, settings, options)
     print(json.dumps(report) if as_json else as_text(report), flush=True)
+    if as_json and (caution := too_few_requests(report)):
+        warnings.warn(caution, stacklevel=1)
     if html:
         _write_page(html, report)
     if not report["complete"] or any(run["failed"] for run in report["runs"]):

@@ -6,8 +6,11 @@ from typing import Annotated
 
 import typer
 
+from pallasite.cli.flags import Only
+from pallasite.model.errors import OptionError
 from pallasite.runtime.config.options import EngineOptions
 
+USED_OPTIONS = ("dtype", "quantization", "kv_cache_dtype", "kernels", "gpu_memory_utilization", "revision")
 PACKAGES = ("pallasite", "jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin", "flax", "tokenizers")
 REASONS = {
     "cpu": "the widest of the kernels' builds that this processor can run",
@@ -20,9 +23,9 @@ WIDER_BUILDS = {
 
 
 def doctor(
-    model: Annotated[str | None, typer.Option("--model", "-m", help="Check the kernels at this model's sizes.")] = None,
+    model: Annotated[str | None, typer.Argument(help="Check the kernels at this model's sizes.")] = None,
     *,
-    options: EngineOptions,
+    options: Annotated[EngineOptions, Only(*USED_OPTIONS)],
 ) -> None:
     """Show devices, versions, and which kernels are in use and why."""
     import jax
@@ -33,7 +36,8 @@ def doctor(
     from pallasite.model.weights import WeightFormats
     from pallasite.runtime.execution import memory, placement
 
-    options.require_one_device("doctor")
+    if options.revision and not model:
+        raise OptionError("--revision needs a model; name one, or leave it out")
     memory.claim_gpu_share(options.gpu_memory_utilization)
     device = jax.local_devices()[0]
     blueprint = Blueprint.find(model, options.revision, dummy=True) if model else None

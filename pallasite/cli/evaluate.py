@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pallasite.cli.flags import ModelArgument
+from pallasite.cli.flags import ModelArgument, Only
 from pallasite.model.errors import CheckpointError, OptionError
 from pallasite.progress import progress_bar
 from pallasite.runtime.config.options import EngineOptions
@@ -18,6 +18,10 @@ if TYPE_CHECKING:
     from pallasite.model.checkpoints.loading import Blueprint
 
 WINDOW = 512
+USED_OPTIONS = (
+    *("dtype", "quantization", "kv_cache_dtype", "kernels", "load_format", "revision"),
+    *("max_model_len", "max_num_batched_tokens", "gpu_memory_utilization"),
+)
 
 
 def evaluate(
@@ -32,7 +36,7 @@ def evaluate(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     *,
-    options: EngineOptions,
+    options: Annotated[EngineOptions, Only(*USED_OPTIONS)],
 ) -> None:
     """Measure perplexity, and what compression costs."""
     from pallasite import evaluation
@@ -41,7 +45,6 @@ def evaluate(
     from pallasite.runtime.text.tokenizer import Tokenizer
     from pallasite.text_file import first_windows, read_text
 
-    options.require_one_device("eval")
     memory.claim_gpu_share(options.gpu_memory_utilization)
     content = read_text(text)
     blueprint = Blueprint.find(model, options.revision, dummy=options.load_format == "dummy")

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import pallasite
-from pallasite.cli.flags import ModelFlag
+from pallasite.cli.flags import ModelArgument
 from pallasite.model.errors import RequestError
 from pallasite.runtime.config.options import DEFAULT_MODEL, EngineOptions
 from pallasite.runtime.config.sampling_params import SamplingParams
@@ -21,7 +21,7 @@ WITHOUT_CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - set(b"\n\t"))
 
 def generate(
     prompt: Annotated[str, typer.Argument(help="The prompt, or - to read it from standard input.", show_default=False)],
-    model: ModelFlag = DEFAULT_MODEL,
+    model: ModelArgument = DEFAULT_MODEL,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
     system: SystemFlag = None,
     *,
@@ -38,7 +38,7 @@ def generate(
 
 
 def chat(
-    model: ModelFlag = DEFAULT_MODEL, system: SystemFlag = None, *, sampling: SamplingParams, options: EngineOptions
+    model: ModelArgument = DEFAULT_MODEL, system: SystemFlag = None, *, sampling: SamplingParams, options: EngineOptions
 ) -> None:
     """Talk with a model. Ctrl-C cuts an answer short, /clear starts over, and /exit or Ctrl-D ends."""
     with contextlib.suppress(ImportError):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from pallasite.cli.flags import Only
 from pallasite.model.errors import OptionError
 from pallasite.model.families.known_sizes import CONFIGS
 from pallasite.plan.hardware import HARDWARE_NAMES, LOCAL, PRICE, card_named
@@ -18,16 +19,9 @@ if TYPE_CHECKING:
 
 QUICK_SECONDS = 60  # at best, of a measurement that is made unasked
 PLANNED = ("dtype", "quantization", "kv_cache_dtype", "tensor_parallel_size", "pipeline_parallel_size")
-PLANNED_TOO = ("max_num_batched_tokens", "gpu_memory_utilization", "revision")
-PlannedOptions: Any = dataclasses.make_dataclass(
-    "PlannedOptions",  # the engine's options that change a plan
-    [
-        (field.name, field.type, dataclasses.field(default=field.default, metadata=field.metadata))
-        for field in dataclasses.fields(EngineOptions)
-        if field.name in (*PLANNED, *PLANNED_TOO)
-    ],
-)
-
+PlannedOptions = Annotated[
+    EngineOptions, Only(*PLANNED, "max_num_batched_tokens", "gpu_memory_utilization", "revision")
+]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 MODEL_HELP = f"A hub id, a folder, or a built-in size: {', '.join(CONFIGS)}."
 
@@ -45,10 +39,10 @@ def plan(
     ] = None,
     as_json: JsonFlag = False,
     *,
-    planned: PlannedOptions,
+    options: PlannedOptions,
 ) -> None:
     """Say from a model's config alone whether it fits, how fast it can run, and at what cost."""
-    options, card = EngineOptions(**dataclasses.asdict(planned)), card_named(hardware)
+    card = card_named(hardware)
     if price is not None and not PRICE.accepts(price):
         raise OptionError(f"price is {price}, but must be {PRICE.description}")
     if measure and card:

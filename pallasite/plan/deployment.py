@@ -108,13 +108,11 @@ class Deployment:
     def max_batch_size(self, context: int) -> int:
         if self.device.platform == "cpu":
             return min(max(self.memory_bytes - self.weight_bytes, 0) // self.cache_bytes(1, context), MOST_SEQUENCES)
-        # Each place for a sequence takes some working space, so there are no more of them than are needed.
-        fitting, places = 0, EngineOptions().max_num_seqs
-        while True:
-            fitting = max(fitting, self._pool_pages(places, context) // self._pages_a_sequence(context))
-            if fitting < places or places == MOST_SEQUENCES:
-                return fitting
-            places = min(2 * places, MOST_SEQUENCES)
+        return self._fitting(self._places(context), context)
+
+    def working_bytes(self, context: int) -> int:
+        """What a GPU keeps free for the steps of the largest batch."""
+        return memory.working_bytes(self._model, self.whole.step_tokens, self._places(context), context)
 
     def critical_batch_size(self) -> int:
         """From here on the products take longer to compute than to read. Attention is bound alike in any batch."""
@@ -156,6 +154,16 @@ class Deployment:
 
     def _pages_a_sequence(self, context: int) -> int:
         return geometry_of(self._model, self.whole.step_tokens).peak_pages(context)
+
+    def _places(self, context: int) -> int:
+        """The `max_num_seqs` at which most sequences fit. Each place takes some working space, so more may be worse."""
+        places = EngineOptions().max_num_seqs
+        while places < MOST_SEQUENCES and self._fitting(2 * places, context) > self._fitting(places, context) >= places:
+            places *= 2
+        return places
+
+    def _fitting(self, places: int, context: int) -> int:
+        return self._pool_pages(places, context) // self._pages_a_sequence(context)
 
     def _pool_pages(self, places: int, context: int) -> int:
         options = EngineOptions(max_num_seqs=places, gpu_memory_utilization=1)  # `memory_bytes` has taken the share

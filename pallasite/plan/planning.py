@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from pallasite.plan.deployment import Deployment
+from pallasite.plan.reserves import batch_bounds
 from pallasite.plan.roofline import cost_per_million
 from pallasite.runtime.config.options import MOST_SEQUENCES
 
@@ -37,6 +38,7 @@ def make_plan(deployment: Deployment, batch_size: int, context: int | None = Non
         "kv_cache_bytes": deployment.cache_bytes(batch_size, context),
         "memory_bytes": deployment.memory_bytes * deployment.priced_devices,
         "max_batch_size": largest,
+        "batch_bounds": batch_bounds(deployment, context, largest) if context <= whole.config.context_length else [],
         "critical_batch_size": deployment.critical_batch_size(),
         "peaks": dataclasses.asdict(deployment.peaks),
         "time_to_first_token": deployment.prefill_seconds(context),

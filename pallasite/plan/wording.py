@@ -31,7 +31,14 @@ def as_text(plan: Mapping[str, Any]) -> str:
         *(["" if index else "Smallest set-up", setup] for index, setup in enumerate(setups)),
     ]
     parts = [f"{plan['model']} on {devices} x {plan['device']}, with {load}, {verdict}.", units.columns(facts, left=2)]
+    if bounds := plan["batch_bounds"]:
+        parts.append(units.columns([["", "A device", "Largest batch"], *map(_bound, bounds)]))
     return "\n\n".join([*parts, units.columns(_speeds(plan)), *plan["notes"]])
+
+
+def _bound(bound: Mapping[str, Any]) -> list[str]:
+    label = f"  less {bound['reserve']}" if bound["reserve"] else "Plain bound: weights and cache in all the memory"
+    return [label, "" if bound["bytes"] is None else units.size(bound["bytes"]), f"{bound['max_batch_size']:,}"]
 
 
 def _speeds(plan: Mapping[str, Any]) -> list[list[str]]:
