@@ -80,7 +80,8 @@ class _ModelParameter:
         help = self._help + (f" Default: {self._default}." if isinstance(self._default, str) else "")
         declared = {"first_argument": typer.Argument(metavar="MODEL", help=help)}
         if other := self.other_argument:
-            declared[other.name] = typer.Argument(help=f"{_declaration(other).help} Required.")
+            other_help = f"{_declaration(other).help} Required."
+            declared[other.name] = typer.Argument(metavar=other.name.upper(), help=other_help)
         declared["model"] = typer.Option("--model", "-m", help="The model, as a flag.")
         return [_parameter(name, Annotated[str | None, each], None) for name, each in declared.items()]
 
