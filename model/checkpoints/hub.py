@@ -22,7 +22,9 @@ HUB_TIMEOUT_SECONDS = 5  # where the cache can serve without the hub
 GGUF_ADVICE = "name the original model, and set quantization to shrink it"
 
 
-def find_folder(model: str | os.PathLike[str], revision: str | None = None, weights: bool = True) -> Path:
+def find_folder(
+    model: str | os.PathLike[str], revision: str | None = None, weights: bool = True, cache_dir: str | None = None
+) -> Path:
     """A model that the local cache is known to hold whole is used as it is there, with no look at the network."""
     folder = Path(model).expanduser()
     if folder.is_dir():
@@ -32,16 +34,26 @@ def find_folder(model: str | os.PathLike[str], revision: str | None = None, weig
         raise CheckpointError(f"{model} is a GGUF file; {GGUF_ADVICE}")
     elif folder.exists():
         raise CheckpointError(f"{model} is a file; name the folder that holds it and its config.json")
-    elif cached := _cached(str(model), revision, weights):
+    elif cached := _cached(str(model), revision, weights, cache_dir):
         folder = cached
         _complete(str(model), folder, weights)
     else:
-        folder = _download(str(model), revision, weights)
+        folder = _download(str(model), revision, weights, cache_dir)
     # A repository's GGUF files are never fetched, so there only its name tells.
     if (any(folder.glob("*.gguf")) or str(model).lower().endswith("gguf")) and not any(folder.glob("*.safetensors*")):
         raise CheckpointError(f"{model} holds GGUF files; {GGUF_ADVICE}")
     if not (folder / "config.json").is_file():
         raise CheckpointError(f"{model} has no config.json; name a model saved in the Hugging Face layout")
+    return folder
+
+
+def find_tokenizer_folder(name: str, revision: str | None, cache_dir: str | None) -> Path:
+    """Unlike a model's folder, it needs no config.json."""
+    folder = Path(name).expanduser()
+    if not folder.exists():
+        return _cached(name, revision, False, cache_dir) or _download(name, revision, False, cache_dir)
+    if revision or not folder.is_dir():
+        raise CheckpointError(f"the tokenizer {name} must be a folder, with no tokenizer_revision, or a hub id")
     return folder
 
 
@@ -61,12 +73,12 @@ def weight_names(folder: Path) -> list[str]:
     return sorted({Path(str(name)).name for name in shards.values()}) if isinstance(shards, dict) else [SINGLE_FILE]
 
 
-def _cached(repo: str, revision: str | None, weights: bool) -> Path | None:
+def _cached(repo: str, revision: str | None, weights: bool, cache_dir: str | None) -> Path | None:
     """The cache's folder for one commit, if a model can be loaded from it."""
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        config = try_to_load_from_cache(repo, "config.json", revision=revision)
+        config = try_to_load_from_cache(repo, "config.json", cache_dir=cache_dir, revision=revision)
     except ValueError:
         raise CheckpointError(f"{repo!r} is neither a folder nor a hub id such as 'openai-community/gpt2'") from None
     if not isinstance(config, str):
@@ -89,7 +101,7 @@ def _complete(repo: str, folder: Path, weights: bool) -> None:
         listing = [file.rfilename for file in files]
         # Even with nothing to fetch, this puts the listing in the cache, so that the hub is asked only once.
         patterns = ["config.json", *map(glob.escape, _missing(folder, listing, weights))]
-        snapshot_download(repo, revision=folder.name, allow_patterns=patterns)
+        snapshot_download(repo, revision=folder.name, cache_dir=folder.parents[2], allow_patterns=patterns)
     except Exception as error:  # the hub client's network errors have no common base
         if listing is not None:
             missing = _missing(folder, listing, weights)
@@ -132,12 +144,16 @@ def _has_other_template(folder: Path) -> bool:
     return any("chat_template" in read_json(folder / name) for name in ("tokenizer_config.json", "chat_template.json"))
 
 
-def _download(repo: str, revision: str | None, weights: bool) -> Path:
+def _download(repo: str, revision: str | None, weights: bool, cache_dir: str | None) -> Path:
     from huggingface_hub import errors, snapshot_download
 
     def fetch(patterns: list[str], version: str | None) -> Path:
         nested = ["*/*config.json"]  # those of other models in the same repository
-        return Path(snapshot_download(repo, revision=version, allow_patterns=patterns, ignore_patterns=nested))
+        return Path(
+            snapshot_download(
+                repo, revision=version, cache_dir=cache_dir, allow_patterns=patterns, ignore_patterns=nested
+            )
+        )
 
     try:
         # As in transformers, the single file comes first: an index beside it is left over from an earlier upload.

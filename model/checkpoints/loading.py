@@ -15,7 +15,7 @@ import jax
 from pallasite.model.checkpoints import saved
 from pallasite.model.checkpoints.checkpoint import Checkpoint
 from pallasite.model.checkpoints.hub import find_folder
-from pallasite.model.checkpoints.json_file import read_json
+from pallasite.model.checkpoints.overrides import NO_OVERRIDES, Overrides
 from pallasite.model.checkpoints.random_weights import RandomWeights
 from pallasite.model.checkpoints.safetensors_files import list_tensors
 from pallasite.model.checkpoints.snapshot import FolderSnapshot
@@ -41,6 +41,7 @@ class Blueprint:
     """A model that has been found and understood, but not yet loaded."""
 
     folder: Path
+    tokenizer_folder: Path
     snapshot: FolderSnapshot
     config: ModelConfig
     source: Source
@@ -49,10 +50,17 @@ class Blueprint:
     quantization: str | None = None  # that a saved model already has
 
     @classmethod
-    def find(cls, model: str | os.PathLike[str], revision: str | None = None, dummy: bool = False) -> "Blueprint":
-        folder = find_folder(model, revision, weights=not dummy)
-        snapshot = FolderSnapshot(folder, weights=not dummy)
-        settings = CheckpointConfig(read_json(folder / "config.json"))
+    def find(
+        cls,
+        model: str | os.PathLike[str],
+        revision: str | None = None,
+        dummy: bool = False,
+        overrides: Overrides = NO_OVERRIDES,
+    ) -> "Blueprint":
+        folder = find_folder(model, revision, weights=not dummy, cache_dir=overrides.download_dir)
+        tokenizer_folder = overrides.tokenizer_folder(os.fspath(model), folder)
+        snapshot = overrides.snapshot(folder, tokenizer_folder, weights=not dummy)
+        settings = CheckpointConfig(overrides.read_config(folder))
         if quantized := settings.get("quantization_config", dict[str, Any]()):
             raise CheckpointError(
                 f"{model} is already quantized ({quantized.get('quant_method', 'bitsandbytes')}), in a format that "
@@ -64,17 +72,17 @@ class Blueprint:
             own = saved.SavedModel(folder)
             dtype, config = own.formats.dtype, saved.with_layers(config, own.origin.layers)
             source: Source = RandomWeights(dtype) if dummy else own
-            return cls(folder, snapshot, config, source, dtype, own.origin, own.formats.quantization)
+            return cls(folder, tokenizer_folder, snapshot, config, source, dtype, own.origin, own.formats.quantization)
         local = Path(model).expanduser().is_dir()  # else the folder is a snapshot, named after its commit
         origin = saved.Origin(str(folder.resolve())) if local else saved.Origin(str(model), folder.name)
         if dummy:
             dtype = settings.get("dtype", settings.get("torch_dtype", "bfloat16"))
             dtype = dtype if dtype in FLOAT_FORMATS else "bfloat16"
-            return cls(folder, snapshot, config, RandomWeights(dtype), dtype, origin)
+            return cls(folder, tokenizer_folder, snapshot, config, RandomWeights(dtype), dtype, origin)
         tensors = [tensor.as_stored() for tensor in list_tensors(folder)]
         checkpoint = Checkpoint(folder, tensors, family, config.head.tied)
         config = replace(config, head=replace(config.head, tied=checkpoint.tied))
-        return cls(folder, snapshot, config, checkpoint, float_type(tensors) or "bfloat16", origin)
+        return cls(folder, tokenizer_folder, snapshot, config, checkpoint, float_type(tensors) or "bfloat16", origin)
 
     @property
     def files_to_save(self) -> dict[str, bytes]:

@@ -23,6 +23,7 @@ DIGESTED_FILES = (
     "chat_template.json",
     MANIFEST,  # it has the checksums of a saved model's weights
 )
+MODEL_FILES = ("config.json", "generation_config.json", MANIFEST)  # the other small files are the tokenizer's
 SAMPLE_BYTES = 4096  # from the middle of each tensor: training changes them all, and reading all takes minutes
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 
@@ -39,6 +40,10 @@ class FolderSnapshot:
             self.small_files = {name: (folder / name).read_bytes() for name in self._small_file_names()}
         except OSError as error:
             raise CheckpointError(f"{error.filename} cannot be read ({error.strerror}); mend it") from None
+
+    def take_tokenizer_of(self, other: "FolderSnapshot") -> None:
+        own = {name: content for name, content in self.small_files.items() if name in MODEL_FILES}
+        self.small_files = own | {name: data for name, data in other.small_files.items() if name not in MODEL_FILES}
 
     def finish_reading(self) -> None:
         """Call it once the weights are loaded, while the system still caches them. The folder is not read again."""

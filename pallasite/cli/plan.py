@@ -9,7 +9,7 @@ import typer
 
 from pallasite.cli.flags import Only
 from pallasite.model.errors import OptionError
-from pallasite.model.families.known_sizes import CONFIGS
+from pallasite.model.known_sizes import CONFIGS
 from pallasite.plan.hardware import HARDWARE_NAMES, LOCAL, PRICE, card_named
 from pallasite.plan.wording import as_text
 from pallasite.runtime.config.options import EngineOptions

@@ -12,7 +12,7 @@ from pallasite.model.checkpoints.hub import VOCABULARY_FILES
 from pallasite.model.checkpoints.loading import Blueprint
 from pallasite.model.checkpoints.random_weights import RandomWeights
 from pallasite.model.errors import CheckpointError, OptionError
-from pallasite.model.families.known_sizes import CONFIGS
+from pallasite.model.known_sizes import CONFIGS
 from pallasite.runtime.config.options import EngineOptions
 
 

@@ -21,7 +21,7 @@ from speed import speed_waves
 from sweep import sweep_jobs
 from workers import Job, run_jobs
 
-from pallasite.model.families.known_sizes import CONFIGS
+from pallasite.model.known_sizes import CONFIGS
 from pallasite.model.ops import gpu
 from pallasite.model.ops.gpu import GpuOps
 

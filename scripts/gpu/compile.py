@@ -18,7 +18,7 @@ import absent
 import jax
 from models import blueprint_of, model_of_shapes
 
-from pallasite.model.families.known_sizes import CONFIGS
+from pallasite.model.known_sizes import CONFIGS
 from pallasite.model.loaded import Model
 from pallasite.model.ops import gpu
 from pallasite.model.ops.choice import choose_types

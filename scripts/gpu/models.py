@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from pallasite.model.checkpoints.loading import Blueprint
-from pallasite.model.families.known_sizes import CONFIGS
+from pallasite.model.known_sizes import CONFIGS
 from pallasite.model.loaded import Model
 from pallasite.model.ops.reference import Ops
 from pallasite.model.weights import WeightFormats

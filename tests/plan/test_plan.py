@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 from pallasite import LLM, CheckpointError, OptionError, SamplingParams
 from pallasite.cli import app
-from pallasite.model.families.known_sizes import CONFIGS
+from pallasite.model.known_sizes import CONFIGS
 from pallasite.plan.deployment import Deployment
 from pallasite.plan.hardware import CARDS
 from pallasite.plan.roofline import Link, Peaks, Work, cost_per_million
