@@ -16,8 +16,8 @@ from pallasite.model.checkpoints.hub import VOCABULARY_FILES
 from pallasite.model.checkpoints.json_file import read_json
 from pallasite.model.config import ModelConfig
 from pallasite.model.errors import CheckpointError, OptionError
-from pallasite.model.formats.matrix import Matrix
-from pallasite.model.formats.weight_format import FORMATS
+from pallasite.model.formats.catalog import format_named
+from pallasite.model.formats.matrix import Matrix, MixedMatrix, Part
 from pallasite.model.weights import Name, WeightFormats
 
 MANIFEST, WEIGHTS = "pallasite.json", "weights"
@@ -73,16 +73,28 @@ class SavedModel:
         described = self._tensors.get(f"{part}/{key}")
         if described is None:
             raise CheckpointError(f"{self._folder} lacks the tensor {part}/{key}, which its config.json calls for")
-        if self._open[0] != part or f"{key}.codes" not in self._open[1]:
+        first_array = f"{key}.0.codes" if "parts" in described else f"{key}.codes"
+        if self._open[0] != part or first_array not in self._open[1]:
             self._open = part, self._restore(part)
-        if (format := FORMATS.get(described["format"])) is None:
+        return self._take(key, described)
+
+    def _take(self, key: str, described: dict[str, Any]) -> Matrix:
+        """Moves one matrix out of the open checkpoint."""
+        checkpoint, arrays = self._open
+        if "parts" in described:
+            keys = {f"{key}.{index}": part for index, part in enumerate(described["parts"])}
+            parts = [Part(self._take(key, part), arrays.pop(f"{key}.order", None)) for key, part in keys.items()]
+            return MixedMatrix.of_parts(parts)
+        try:
+            format = format_named(described["format"])
+        except KeyError:
             raise CheckpointError(
-                f"{self._folder} holds {part}/{key} in {described['format']}, which this release cannot read; "
+                f"{self._folder} holds {checkpoint}/{key} in {described['format']}, which this release cannot read; "
                 "upgrade Pallasite"
-            )
+            ) from None
         row_length = described["shape"][-1]
-        arrays = {array: self._open[1].pop(f"{key}.{array}") for array in format.row_arrays(row_length)}
-        return Matrix.from_arrays(arrays, format, row_length)
+        own = {array: arrays.pop(f"{key}.{array}") for array in format.row_arrays(row_length)}
+        return Matrix.from_arrays(own, format, row_length)
 
     def _restore(self, part: str) -> dict[str, np.ndarray]:
         import orbax.checkpoint as ocp
@@ -156,8 +168,8 @@ def _write_weights(root: Path, names: Sequence[Name], read: Callable[[Name], Any
         for name in (name for name in names if _place(name)[0] == part):
             tensor, key = read(name), _place(name)[1]
             matrix = tensor if isinstance(tensor, Matrix) else Matrix.of(tensor)
-            described[f"{part}/{key}"] = {"format": matrix.format.name, "shape": list(matrix.shape)}
-            arrays |= {f"{key}.{own_name}": np.ascontiguousarray(array) for own_name, array in matrix.arrays.items()}
+            described[f"{part}/{key}"] = _describe(matrix)
+            arrays |= {own_key: np.ascontiguousarray(array) for own_key, array in _arrays_by_key(key, matrix).items()}
         try:
             with _checkpointer() as checkpointer:
                 checkpointer.save(root / part, args=ocp.args.PyTreeSave(arrays))
@@ -166,6 +178,24 @@ def _write_weights(root: Path, names: Sequence[Name], read: Callable[[Name], Any
     for marker in root.glob("*/commit_success.txt"):
         marker.write_text("")  # it names the temporary folder, which is nobody else's business
     return described
+
+
+def _describe(matrix: Matrix) -> dict[str, Any]:
+    described: dict[str, Any] = {"format": matrix.format.name, "shape": list(matrix.shape)}
+    if isinstance(matrix, MixedMatrix):
+        described["parts"] = [_describe(part.matrix) for part in matrix.parts]
+    return described
+
+
+def _arrays_by_key(key: str, matrix: Matrix) -> dict[str, Any]:
+    if not isinstance(matrix, MixedMatrix):
+        return {f"{key}.{name}": array for name, array in matrix.arrays.items()}
+    arrays = {}
+    for index, part in enumerate(matrix.parts):
+        arrays |= _arrays_by_key(f"{key}.{index}", part.matrix)
+        if part.order is not None:
+            arrays[f"{key}.{index}.order"] = part.order
+    return arrays
 
 
 def _write_manifest(folder: Path, content: dict[str, Any]) -> None:

@@ -1,36 +1,65 @@
 """From a format's codes to its weights, in plain XLA. Every kernel's own decoding is tested against this one."""
 
+from collections.abc import Mapping
+
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Shaped, UInt8
 
-from pallasite.model.formats.weight_format import WeightFormat
+from pallasite.model.formats.weight_format import RUN, Minimum, WeightFormat, ZeroPoint
 
 
-def decode_rows(
-    codes: Shaped[Array, "*rows items"],
-    scales: Float[Array, "*rows groups"],
-    zeros: Shaped[Array, "*rows groups"] | None,
-    format: WeightFormat,
-) -> Float[Array, "*rows padded_inputs"]:
-    """The float32 weights of quantized rows in the plain layout."""
+def decode_rows(arrays: Mapping[str, Array], format: WeightFormat) -> Float[Array, "*rows padded_inputs"]:
+    """The float32 weights of quantized rows in the plain layout, whose arrays have the names of `Matrix`'s."""
+    codes = split_planes(arrays["codes"], format) if format.planes else arrays["codes"]
+    scales = _times_block(decode_scales(arrays["scales"], format), arrays.get("block_scales"))
+    zeros = _times_block(arrays["zeros"], arrays.get("block_zeros")) if format.offset else None
     if not format.group_size:
         return decode(codes, scales, zeros, format)
     groups = codes.reshape(*scales.shape, -1)
-    if format.codes_per_item == 2:
-        groups = split_nibbles(groups)
-    weights = decode(groups, scales[..., None], None if zeros is None else zeros[..., None], format)
-    return weights.reshape(*codes.shape[:-1], -1)
+    return decode(groups, scales[..., None], None if zeros is None else zeros[..., None], format).reshape(codes.shape)
 
 
 def decode(codes: Shaped[Array, "*shape"], scales: Array, zeros: Array | None, format: WeightFormat) -> Array:
-    """The float32 weight of each code. Scales and zero points broadcast against the codes."""
-    steps = codes.astype(jnp.float32)
-    if format.offset and zeros is not None:
+    """The float32 weight of each code. Scales and offsets broadcast against the codes."""
+    if format.levels:
+        steps = jnp.array(format.levels, jnp.float32)[codes]
+    else:
+        steps = codes.astype(jnp.float32) - format.center
+    if isinstance(format.offset, ZeroPoint) and zeros is not None:
         steps = steps - zeros.astype(jnp.float32) * format.offset.step
-    return steps * scales.astype(jnp.float32)
+    weights = steps * scales.astype(jnp.float32)
+    if isinstance(format.offset, Minimum) and zeros is not None:
+        return weights - zeros.astype(jnp.float32)
+    return weights
 
 
-def split_nibbles(pairs: UInt8[Array, "*groups half_group"]) -> UInt8[Array, "*groups group"]:
-    """The low halves of a group's bytes are the first half of its codes, and the high halves are the second."""
-    halves = (pairs[..., None, :] >> jnp.array([[0], [4]], jnp.uint8)) & 15
-    return halves.reshape(*pairs.shape[:-1], -1)
+def decode_scales(scales: Shaped[Array, "*shape"], format: WeightFormat) -> Float[Array, "*shape"]:
+    if format.scale_type == "e8m0":  # the smallest, 2**-127, becomes zero, as XLA's subnormal numbers do
+        return lax.bitcast_convert_type(scales.astype(jnp.uint32) << 23, jnp.float32)
+    if format.scale_type == "e4m3":
+        return scales.view(jnp.float8_e4m3fn).astype(jnp.float32)
+    return scales.astype(jnp.float32)
+
+
+def split_planes(packed: UInt8[Array, "*rows bytes"], format: WeightFormat) -> UInt8[Array, "*rows padded_inputs"]:
+    """One code a byte.
+
+    A run of 32 codes holds its planes one after another. Field f of a plane's bytes is the f-th stretch of the run, so
+    a plane of 4 bits has codes j and j + 16 in its byte j.
+    """
+    runs = packed.reshape(*packed.shape[:-1], -1, RUN * format.code_bits // 8)
+    codes, low_bits = jnp.uint8(0), 0
+    for bits in format.planes:
+        plane = runs[..., RUN * low_bits // 8 : RUN * (low_bits + bits) // 8]
+        fields = (plane[..., None, :] >> jnp.arange(0, 8, bits, dtype=jnp.uint8)[:, None]) & (2**bits - 1)
+        codes |= fields.reshape(*packed.shape[:-1], -1) << low_bits
+        low_bits += bits
+    return codes
+
+
+def _times_block(by_group: Shaped[Array, "*rows groups"], factors: Float[Array, "*rows blocks"] | None) -> Array:
+    if factors is None:
+        return by_group
+    blocks = by_group.astype(jnp.float32).reshape(*factors.shape, -1)
+    return (blocks * factors.astype(jnp.float32)[..., None]).reshape(by_group.shape)

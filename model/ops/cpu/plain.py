@@ -10,7 +10,8 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from pallasite.model.formats.matrix import AnyMatrix, Matrix, PackedMatrix, as_packed
-from pallasite.model.formats.weight_format import BFLOAT16, FLOAT32
+from pallasite.model.formats.weight_format import BFLOAT16, FLOAT32, MIXED
+from pallasite.model.ops import mixed
 from pallasite.model.ops.attention_types import KVPages, KVShape
 from pallasite.model.ops.reference import Ops, products
 
@@ -24,18 +25,26 @@ class PlainCpuOps(Ops):
     """A packed matrix holds the plain layout's arrays by name, with some codes as their bits."""
 
     def pack(self, matrix: Matrix) -> PackedMatrix:
+        if matrix.format == MIXED:
+            return mixed.pack(matrix, self.pack)
         arrays = matrix.arrays
         if bits := BITS_OF_CODE_TYPE.get(matrix.format.code_type):
             arrays["codes"] = np.asarray(matrix.codes).view(bits)
         return PackedMatrix(jax.device_put(arrays), matrix.format, matrix.shape)
 
     def unpack(self, matrix: AnyMatrix) -> Matrix:
+        if matrix.format == MIXED:
+            return mixed.unpack(matrix, self.unpack)
         return _plain(as_packed(matrix).packed, matrix)
 
     def lookup(self, matrix: AnyMatrix, ids: Int[Array, "tokens"]) -> Float[Array, "tokens inputs"]:
+        if matrix.format == MIXED:
+            return mixed.lookup(matrix, ids, self.lookup)
         return _expand_rows(as_packed(matrix), lambda array: array[ids])
 
     def _product(self, x: Float[Array, "tokens inputs"], matrix: AnyMatrix) -> Float[Array, "tokens outputs"]:
+        if matrix.format == MIXED:
+            return mixed.product(x, matrix, self._product)
         outputs, inputs = matrix.shape
         rows_in_cache = BLOCK_BYTES // (4 * inputs)
         size = outputs if matrix.format == FLOAT32 else min(outputs, max(rows_in_cache, 2 * len(x)))

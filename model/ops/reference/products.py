@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from pallasite.model.formats.matrix import AnyMatrix, Matrix
+from pallasite.model.formats.matrix import AnyMatrix, Matrix, as_plain
+from pallasite.model.formats.weight_format import MIXED
+from pallasite.model.ops import mixed
 
 EXPERT_TILE = 128  # rows that meet an expert's matrix at once
 
@@ -19,11 +22,15 @@ def total(parts: Float[Array, "*parts tokens outputs"]) -> Float[Array, "tokens 
 
 
 def lookup(matrix: Matrix, ids: Int[Array, "tokens"]) -> Float[Array, "tokens inputs"]:
+    if matrix.format == MIXED:
+        return mixed.lookup(matrix, ids, lambda part, ids: lookup(as_plain(part), ids))
     return matrix.map_rows(lambda array: array[ids]).dequantize(jnp.float32)
 
 
 def product(x: Float[Array, "tokens inputs"], matrix: Matrix, dtype: str) -> Float[Array, "tokens outputs"]:
     """`x @ matrix.T` with both sides in `dtype`, summed in float32."""
+    if matrix.format == MIXED:
+        return mixed.product(x, matrix, lambda x, part: product(x, as_plain(part), dtype))
     if matrix.format.code_type != dtype:
         # Tied to its input, a matrix is expanded only when its turn comes, and never all of them at once.
         x, matrix = lax.optimization_barrier((x, matrix))
@@ -43,6 +50,9 @@ def grouped_product(
     multiply: Callable[[Array, AnyMatrix], Array],
 ) -> Float[Array, "rows outputs"]:
     """`multiply` each run of rows by its own expert's matrix, a tile at a time. Experts must lead every array."""
+    if matrices.format == MIXED:
+        by_part = partial(grouped_product, group_sizes=group_sizes, multiply=multiply)
+        return mixed.product(x, matrices, by_part, group_sizes=group_sizes)
     ends = jnp.cumsum(group_sizes)
     tile = min(len(x), EXPERT_TILE)
     padded = jnp.pad(x, ((0, tile), (0, 0)))

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from pallasite.cpu_kernels import library
-from pallasite.model.errors import OptionError
 from pallasite.model.formats.matrix import Matrix
 from pallasite.model.formats.quantize import quantize
 from pallasite.model.formats.weight_format import FLOAT32, FORMATS, FP8, INT4, INT8, WeightFormat
@@ -81,7 +80,9 @@ def test_a_format_that_is_only_a_value_is_decoded_and_shared_out_by_its_fields()
     jax.tree.map(np.testing.assert_array_equal, cut.join(shares), matrix)
 
 
-def test_a_cut_through_a_group_is_refused():
+def test_a_cut_through_a_group_repeats_its_scale():
     matrix = random_matrix((5, 72), replace(INT8_IN_GROUPS, group_size=128))
-    with pytest.raises(OptionError, match="would part the groups of 128"):
-        TensorCut.of(SUMMED, 2).share(matrix, 0)
+    cut = TensorCut.of(SUMMED, 2)
+    joined = cut.join([cut.share(matrix, place) for place in range(2)])
+    assert joined.format.group_size == 64
+    np.testing.assert_array_equal(joined.dequantize("float32"), matrix.dequantize("float32"))
