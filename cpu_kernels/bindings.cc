@@ -4,6 +4,7 @@
 
 #include "attention_bindings.h"
 #include "matmul_bindings.h"
+#include "recurrence_bindings.h"
 #include "rowwise_bindings.h"
 #include "simd.h"
 #include "threads.h"

@@ -10,7 +10,7 @@ import numpy as np
 from pallasite.model.config import ModelConfig
 from pallasite.model.decoder import Decoder
 from pallasite.model.formats.matrix import AnyMatrix
-from pallasite.model.ops.attention_types import KVPages
+from pallasite.model.layers.cache import FixedState
 from pallasite.model.ops.reference import Ops
 from pallasite.model.partition import TensorCut
 from pallasite.model.weights import Loader, Name, Source, WeightFormats, Weights
@@ -59,10 +59,15 @@ class Model:
     def names(self) -> list[Name]:
         return list(dict.fromkeys(name for stage in self.stages for name in stage.cuts))
 
-    def new_pool(self, pages: int, stage: int = 0) -> list[KVPages]:
-        """One device's share of the pool."""
+    def new_pool(self, pages: int, stage: int = 0, state_slots: int = 0) -> list[Any]:
+        """One device's share of the pool: each of its arrays is pages, or the slots of a recurrent state."""
         layout = self.device_config.layer_groups.pool_layout(self.stages[stage].decoder.span)
-        return [cache.new_pages(self.ops, pages, self.cache_dtype) for cache in layout.arrays]
+        return [
+            cache.new_slots(self.ops, state_slots)
+            if isinstance(cache, FixedState)
+            else cache.new_pages(self.ops, pages, self.cache_dtype)
+            for cache in layout.arrays
+        ]
 
     def plain(self, name: Name) -> Any:
         """A tensor made whole again, in the plain layout, on the host."""

@@ -72,8 +72,9 @@ class Weights:
         """Of the matrix that has these axes."""
         return self.supply(Name(block, self.layer, "bias"), TensorAxes(outputs, summed=inputs.is_split))
 
-    def vector(self, block: str, part: str, axis: Axis) -> Float[Array, "size"]:
-        return self.supply(Name(block, self.layer, part), TensorAxes((axis,)))
+    def vector(self, block: str, part: str, *axes: Axis) -> Float[Array, "size"]:
+        """It has an axis for each fused part."""
+        return self.supply(Name(block, self.layer, part), TensorAxes(axes))
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from pallasite.model.loaded import Model
 from pallasite.model.ops.attention_types import KVPages
 from pallasite.model.ops.batch import FlatBatch, RowBatch
 from pallasite.model.ops.reference import Ops
+from pallasite.model.ops.state_types import NO_SLOT
 
 LOGIT_ROWS = 256  # at a time, so that memory grows with neither the window nor the text
 
@@ -37,7 +39,7 @@ class Predictor:
         self.model, self._chunk = model, min(chunk, length)
         groups, pages = len(model.config.layer_groups.windows), -(-length // model.ops.page_size)
         self._tables = np.arange(groups * pages, dtype=np.int32).reshape(groups, 1, pages)
-        self._pool = model.new_pool(groups * pages)
+        self._pool = model.new_pool(groups * pages, state_slots=1)
         jit = functools.partial(jax.jit, static_argnums=0, compiler_options=model.ops.compiler_options or None)
         self._forward, self._logits = jit(_forward, donate_argnums=3), jit(_logits)
 
@@ -57,8 +59,18 @@ class Predictor:
     def _batch(self, start: int, count: int, table: Int[np.ndarray, "1 pages"]) -> FlatBatch:
         positions = np.arange(start, start + count, dtype=np.int32)
         pages = _padded(table[0, positions // self.model.ops.page_size], self._chunk, -1)
-        fields = _padded(positions, self._chunk), np.zeros_like(pages), pages, [0, count], [start + count], table
-        return FlatBatch._make(np.asarray(field, np.int32) for field in fields)
+        fields = {
+            "positions": _padded(positions, self._chunk),
+            "sequence_ids": np.zeros_like(pages),
+            "token_pages": pages,
+            "query_starts": [0, count],
+            "context_lengths": [start + count],
+            "page_table": table,
+            "start_slots": [0 if start else NO_SLOT],  # a recurrent state passes from chunk to chunk in the one slot
+            "token_slots": np.where(np.arange(self._chunk) == count - 1, 0, NO_SLOT),
+        }
+        arrays: dict[str, Any] = {name: np.asarray(field, np.int32) for name, field in fields.items()}
+        return FlatBatch(**arrays)
 
 
 def evaluate(

@@ -59,6 +59,19 @@ class Axis:
     def cut(self, shards: int) -> Cut:
         return even(self.size, shards, UNITS[self.name]) if self.is_split else whole(self.size, shards)
 
+    def times(self, factor: int) -> "Axis":
+        """The axis of a vector that has `factor` entries for each of this one's."""
+        return _RepeatedAxis(self.name, self.size * factor, self, factor)
+
+
+@dataclass(frozen=True)
+class _RepeatedAxis(Axis):
+    base: Axis
+    factor: int
+
+    def cut(self, shards: int) -> Cut:
+        return self.base.cut(shards).times(self.factor)
+
 
 class Heads(NamedTuple):
     """Query heads and the KV heads that they attend to, which must end up on the same devices."""

@@ -1,4 +1,4 @@
-"""What mixers cache, and how the layers share one pool of pages for it."""
+"""What mixers cache, and how the layers share one pool for it."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from pallasite.model.ops.attention_types import KVPages, KVShape
 from pallasite.model.ops.reference import Ops
+from pallasite.model.ops.state_types import StateSlots
 
 # The commonest kind of layer stays one group while it outnumbers the rarest by no more than this.
 MOST_PADDING = 1.25
@@ -23,8 +24,20 @@ class PagedKV:
         return ops.new_pages(count, self.shape, cache_dtype)
 
 
+@dataclass(frozen=True)
+class FixedState:
+    """A state of one size for each sequence, however long it is, in slots."""
+
+    convolution: tuple[int, int]  # the inputs that it remembers, and its channels
+    recurrence: tuple[int, ...] | None = None  # the shape of the recurrence's own state
+
+    def new_slots(self, ops: Ops, count: int) -> StateSlots:
+        recurrence = ops.new_states((count, *self.recurrence)) if self.recurrence else None
+        return StateSlots(ops.new_states((count, *self.convolution)), recurrence)
+
+
 # What a mixer may declare. Another kind of cache is another class here, which `LayerGroups` gives a place.
-CacheSpec = PagedKV
+CacheSpec = PagedKV | FixedState
 
 
 class Place(NamedTuple):
@@ -54,7 +67,9 @@ class LayerGroups:
 
     @classmethod
     def of(cls, caches: Sequence[CacheSpec]) -> "LayerGroups":
-        layers_by_window = Counter(cache.window for cache in caches)
+        layers_by_window = Counter(cache.window for cache in caches if not isinstance(cache, FixedState))
+        if not layers_by_window:  # a group with no arrays, whose page tables serve only to find prefixes
+            return cls((None,), tuple(caches), (0,) * len(caches))
         fewest = min(layers_by_window.values())
         most = max(layers_by_window.values())
         group_size = most if most <= MOST_PADDING * fewest else fewest
@@ -63,12 +78,19 @@ class LayerGroups:
         dealt = Counter[int | None]()
         group_of_layer = []
         for cache in caches:
+            if isinstance(cache, FixedState):  # every group's batch names the slots
+                group_of_layer.append(0)
+                continue
             # Layers are dealt to their window's groups in turn, so that any stage has an even part of each group.
             group_count = -(-layers_by_window[cache.window] // group_size)
             number = dealt[cache.window] % group_count
             dealt[cache.window] += 1
             group_of_layer.append(groups.setdefault((cache.window, number), len(groups)))
         return cls(tuple(window for window, _ in groups), tuple(caches), tuple(group_of_layer))
+
+    @property
+    def has_state(self) -> bool:
+        return any(isinstance(cache, FixedState) for cache in self.cache_of_layer)
 
     def pool_layout(self, span: range) -> PoolLayout:
         """The fewest arrays for these layers. Two share one if their pages are alike and their groups are not."""
@@ -77,7 +99,7 @@ class LayerGroups:
         taken: set[Place] = set()
         for layer in span:
             cache, group = self.cache_of_layer[layer], self.group_of_layer[layer]
-            alike = (Place(group, index) for index, held in enumerate(arrays) if held.shape == cache.shape)
+            alike = (Place(group, index) for index, held in enumerate(arrays) if _have_like_pages(held, cache))
             place = next((place for place in alike if place not in taken), None)
             if place is None:
                 place = Place(group, len(arrays))
@@ -85,3 +107,7 @@ class LayerGroups:
             places.append(place)
             taken.add(place)
         return PoolLayout(tuple(arrays), tuple(places))
+
+
+def _have_like_pages(first: CacheSpec, second: CacheSpec) -> bool:
+    return not isinstance(first, FixedState) and not isinstance(second, FixedState) and first.shape == second.shape

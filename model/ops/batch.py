@@ -19,6 +19,10 @@ class FlatBatch(NamedTuple):
     context_lengths: Int[Array, "sequences"]  # this step's tokens included
     # Entries past the context or wholly behind the window are valid ids of pages that hold anything, even NaN.
     page_table: Int[Array, "sequences max_pages"]
+    # Only for models with a recurrent state. A slot that one sequence writes, no other reads or writes in that step,
+    # and no two tokens write the same; but a token may overwrite the slot that its own sequence started from.
+    start_slots: Int[Array, "sequences"] | None = None  # the state before each sequence's first token; -1 for zeros
+    token_slots: Int[Array, "tokens"] | None = None  # the slot that takes the state after each token; -1 for none
 
     @property
     def live_rows(self) -> Int[Array, "1"]:

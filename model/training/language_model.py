@@ -12,6 +12,7 @@ from pallasite.model.config import ModelConfig
 from pallasite.model.decoder import Decoder
 from pallasite.model.errors import OptionError
 from pallasite.model.formats.matrix import Matrix
+from pallasite.model.layers.cache import FixedState
 from pallasite.model.loaded import Model
 from pallasite.model.ops.batch import FlatBatch, RowBatch
 from pallasite.model.ops.reference import Ops
@@ -54,7 +55,8 @@ class LanguageModel(nnx.Module):
             context_lengths=no_cache,
             page_table=no_cache,
         )
-        pool = [no_cache] * len(decoder.pool_layout.arrays)
+        caches = decoder.pool_layout.arrays
+        pool = [cache.new_slots(ops, 0) if isinstance(cache, FixedState) else no_cache for cache in caches]
         batches = [batch] * len(decoder.config.layer_groups.windows)
         hidden, _ = decoder(ops, jnp.asarray(token_ids.ravel()), pool, batches)
         return hidden

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
 from jaxtyping import Array, Float, Int
 
-from pallasite.cpu_kernels.calls import rowwise
+from pallasite.cpu_kernels.calls import recurrence, rowwise
+from pallasite.cpu_kernels.calls.buffers import allocate
 from pallasite.cpu_kernels.library import Library
 from pallasite.cpu_kernels.panels import Arena
 from pallasite.model.formats.matrix import AnyMatrix, Matrix, PackedMatrix, as_packed
@@ -12,6 +14,7 @@ from pallasite.model.ops.attention_types import AttentionSpec, KVPages, KVShape,
 from pallasite.model.ops.batch import Batch, ExpertBatch, FlatBatch
 from pallasite.model.ops.cpu import attention, products
 from pallasite.model.ops.reference import Activation, Ops
+from pallasite.model.ops.state_types import StateSlots
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,3 +107,24 @@ class CpuOps(Ops):
         spec: AttentionSpec,
     ) -> tuple[Float[Array, "tokens heads*head"], KVPages]:
         return attention.attention(self.library, qkv, rotation, pages, batch, spec)
+
+    # Recurrent state
+
+    def new_states(self, shape: tuple[int, ...]) -> Float[Array, "slots *shape"]:
+        return allocate(self.library, shape, np.float32)
+
+    def convolve(
+        self,
+        x: Float[Array, "tokens columns"],
+        weights: Float[Array, "channels*taps"],
+        bias: Float[Array, "channels"] | None,
+        silu: bool,
+        states: StateSlots,
+        batch: FlatBatch,
+    ) -> tuple[Float[Array, "tokens channels"], StateSlots]:
+        y, slots = recurrence.convolve(self.library, x, weights, bias, silu, states.convolution, _state_batch(batch))
+        return y, states._replace(convolution=slots)
+
+
+def _state_batch(batch: FlatBatch) -> recurrence.StateBatch:
+    return recurrence.StateBatch(batch.query_starts, batch.start_slots, batch.token_slots)

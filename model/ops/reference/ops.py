@@ -1,17 +1,20 @@
 """The interface that blocks call, and the base class whose methods kernels override."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from pallasite.model.formats.matrix import AnyMatrix, Matrix, as_plain
 from pallasite.model.ops.attention_types import AttentionSpec, KVPages, KVShape, Rotation
 from pallasite.model.ops.batch import Batch, ExpertBatch, FlatBatch
-from pallasite.model.ops.reference import attention, products, rowwise
+from pallasite.model.ops.reference import attention, products, recurrence, rowwise
 from pallasite.model.ops.reference.pages import new_pages
 from pallasite.model.ops.reference.products import total
 from pallasite.model.ops.reference.rowwise import Activation
+from pallasite.model.ops.state_types import StateSlots
 from pallasite.sharding.collectives import TensorAxis
 
 
@@ -143,3 +146,30 @@ class Ops:
     ) -> tuple[Float[Array, "tokens heads*head"], KVPages]:
         """Rotate, write keys and values to their pages in place, then attend. `qkv` is all q, all k, all v."""
         return attention.attention(total(qkv), rotation, pages, batch, spec, self.dtype)
+
+    # Recurrent state
+
+    def new_states(self, shape: tuple[int, ...]) -> Float[Array, "slots *shape"]:
+        return jnp.zeros(shape, jnp.float32)
+
+    def convolve(
+        self,
+        x: Float[Array, "tokens columns"],
+        weights: Float[Array, "channels*taps"],
+        bias: Float[Array, "channels"] | None,
+        silu: bool,
+        states: StateSlots,
+        batch: FlatBatch,
+    ) -> tuple[Float[Array, "tokens channels"], StateSlots]:
+        """The causal convolution of each of the first columns of `x`, in float32."""
+        y, slots = recurrence.convolve(x[:, : states.convolution.shape[2]], weights, states.convolution, batch)
+        y = y if bias is None else y + bias
+        return jax.nn.silu(y) if silu else y, states._replace(convolution=slots)
+
+    def _recur(
+        self, step: recurrence.Recurrence, rows: Any, states: StateSlots, batch: FlatBatch
+    ) -> tuple[Float[Array, "tokens *outputs"], StateSlots]:
+        """What every recurrence is made of. Ops that stay in XLA need override only this."""
+        assert states.recurrence is not None
+        outputs, slots = recurrence.recur(step, rows, states.recurrence, batch)
+        return outputs, states._replace(recurrence=slots)

@@ -1,0 +1,70 @@
+"""The ops of recurrent mixers: the reference against float64 arithmetic, and every other kind against the reference."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import special
+
+from pallasite.cpu_kernels import library
+from pallasite.model.layers.cache import FixedState
+from pallasite.model.ops.checks.recurrence import CHUNK_LENGTHS, convolution_error, random_states, state_batch
+from pallasite.model.ops.cpu import CpuOps
+from pallasite.model.ops.dense import DenseOps
+from pallasite.model.ops.reference import Ops
+
+BUILDS = {name: CpuOps(library=library.load(name, 2)) for name in library.runnable_instruction_sets()}
+BATCH = state_batch(CHUNK_LENGTHS, 32)
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def expected_of(step, rows, slots):
+    """A token at a time, in float64."""
+    outputs, after = [], slots.astype(np.float64)
+    for sequence, start_slot in enumerate(BATCH.start_slots[:-1]):
+        state = np.zeros(slots.shape[1:]) if start_slot < 0 else slots[start_slot]
+        for token in range(*BATCH.query_starts[sequence : sequence + 2]):
+            state, output = step(state, rows[token].astype(np.float64))
+            outputs.append(output)
+            if BATCH.token_slots[token] >= 0:
+                after[BATCH.token_slots[token]] = state
+    return np.array(outputs), after
+
+
+def test_convolution_goes_on_from_its_slot_and_keeps_states_where_it_is_told():
+    x, weights, bias = normal(32, 7), normal(5, 4), normal(5)
+    states = random_states(FixedState((3, 5)), BATCH)
+
+    def step(history, row):
+        window = np.vstack([history, row[:5]])
+        y = (window * weights.T).sum(0) + bias
+        return window[1:], y * special.expit(y)
+
+    y, after = jax.jit(Ops().convolve, static_argnums=3)(x, weights.ravel(), bias, True, states, BATCH)
+    expected, slots = expected_of(step, x, states.convolution)
+    np.testing.assert_allclose(y[: len(expected)], expected, atol=1e-5)
+    np.testing.assert_array_equal(after.convolution, slots)
+    dense, _ = DenseOps(length=16).convolve(jnp.asarray(x), weights.ravel(), bias, True, states, BATCH)
+    np.testing.assert_allclose(dense[: CHUNK_LENGTHS[0]], expected[: CHUNK_LENGTHS[0]], atol=1e-5)
+
+
+@pytest.mark.parametrize("name", BUILDS)
+def test_native_convolution_matches_the_reference(name):
+    assert convolution_error(BUILDS[name]) < 1e-5
+    assert convolution_error(BUILDS[name], channels=21, taps=3, bias=True, silu=False) < 1e-5
+
+
+def test_a_recurrence_goes_on_from_its_slot_and_keeps_states_where_it_is_told():
+    def step(state, row):
+        return 0.5 * state + row, state.sum(0) * row
+
+    x, states = normal(32, 3), random_states(FixedState((1, 1), (2, 3)), BATCH)
+    y, after = jax.jit(Ops()._recur, static_argnums=0)(step, x, states, BATCH)
+    expected, slots = expected_of(step, x, states.recurrence)
+    np.testing.assert_allclose(y[: len(expected)], expected, atol=1e-5)
+    np.testing.assert_allclose(after.recurrence, slots, atol=1e-5)
+    dense, _ = DenseOps(length=16)._recur(step, x, states, BATCH)
+    np.testing.assert_allclose(dense[: CHUNK_LENGTHS[0]], expected[: CHUNK_LENGTHS[0]], atol=1e-5)
