@@ -19,3 +19,7 @@ class CheckpointError(PallasiteError):
 
 class RequestError(PallasiteError):
     """A prompt or its sampling settings are invalid."""
+
+
+class ContextLengthError(RequestError):
+    """A prompt and its output do not fit. Clients may trim the prompt and try again."""

@@ -18,6 +18,7 @@ from pallasite.runtime.requests.outputs import (
     RequestMetrics,
     RequestOutput,
 )
+from pallasite.runtime.text.replies.tools import ToolCall
 
 if TYPE_CHECKING:
     from pallasite.async_llm import AsyncLLM
@@ -44,6 +45,7 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
+    "ToolCall",
     "run_batch",
 ]
 

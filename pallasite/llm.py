@@ -25,6 +25,7 @@ from pallasite.runtime.requests.outputs import BeamSearchOutput, CompletionOutpu
 from pallasite.runtime.requests.prompts import Prompt
 from pallasite.runtime.requests.request import Request
 from pallasite.runtime.text.chat_template import Message
+from pallasite.runtime.text.replies.model_replies import ReplyOptions
 from pallasite.runtime.text.tokenizer import Tokenizer
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -53,12 +54,24 @@ class LLM:
         use_tqdm: bool = True,
         add_generation_prompt: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        reasoning_effort: str | None = None,
     ) -> list[RequestOutput]:
-        """Answer one conversation, or each of a list of them."""
+        """Answer one conversation, or each of a list of them. Tools and their settings have OpenAI's forms."""
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations: Any = messages if several else [messages]
         reader = self._engine.prompts
-        prompts = [reader.chat(each, add_generation_prompt, chat_template_kwargs) for each in conversations]
+        reply = ReplyOptions(
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            reasoning_effort=reasoning_effort,
+        )
+        prompts = [
+            reader.chat(each, add_generation_prompt, chat_template_kwargs, reply=reply) for each in conversations
+        ]
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
 
     def stream(

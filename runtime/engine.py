@@ -24,6 +24,7 @@ from pallasite.runtime.requests.output_processor import OutputProcessor, Subscri
 from pallasite.runtime.requests.prompts import Prompt, PromptReader
 from pallasite.runtime.requests.request import Request
 from pallasite.runtime.scheduling.sequence import Sequence
+from pallasite.runtime.text.replies.model_replies import ModelReplies
 from pallasite.runtime.text.tokenizer import Tokenizer
 
 CLOSED = "this LLM is closed; make a new one"
@@ -135,7 +136,8 @@ class Engine:
         self.max_step_tokens = options.step_tokens(self.devices[0].platform)
         self.tokenizer = Tokenizer(self.blueprint.folder, options.allow_control_tokens)
         self.num_known_ids = min(len(self.tokenizer), config.vocab_size)
-        self.prompts = PromptReader(self.tokenizer, config.vocab_size, self.context_length)
+        replies = ModelReplies(self.tokenizer, options.tool_call_parser, options.reasoning_parser)
+        self.prompts = PromptReader(self.tokenizer, replies, config.vocab_size, self.context_length)
         self._admission = Admission(self.blueprint.folder, config, self.prompts, options)
         draft = startup.find_draft(options, self.tokenizer)
 

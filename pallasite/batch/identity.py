@@ -23,6 +23,8 @@ ANSWER_CHANGING_OPTIONS = (
     "load_format",
     "seed",
     "allow_control_tokens",
+    "tool_call_parser",
+    "reasoning_parser",
 )
 
 

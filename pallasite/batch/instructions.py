@@ -19,6 +19,7 @@ from pallasite.runtime.config.sampling_params import NO_SEED, SamplingParams
 from pallasite.runtime.config.structured_params import StructuredOutputsParams
 from pallasite.runtime.requests.prompts import Prompt, PromptReader
 from pallasite.runtime.requests.request import Request
+from pallasite.runtime.text.replies.model_replies import REASONING_EFFORTS, ReplyOptions
 
 if TYPE_CHECKING:
     from pallasite.runtime.engine import Engine
@@ -117,18 +118,19 @@ class Instructions:
         variables = fields.get("chat_template_kwargs")
         if isinstance(thinking := fields.get("enable_thinking"), bool) and isinstance(variables, Mapping | None):
             variables = {"enable_thinking": thinking, **(variables or {})}
+        reply = _reply_options(fields)
         opening = [{"role": "system", "content": self.system}] if self.system else []
         match fields:
             case {"messages": _} if "prompt" in fields or "prompt_token_ids" in fields:
                 raise RequestError("the line has both messages and a prompt; keep one, or rename the other")
             case {"messages": [{"role": "system"}, *_] as messages}:
-                return reader.chat(messages, variables=variables)
+                return reader.chat(messages, variables=variables, reply=reply)
             case {"messages": [_, *_] as messages}:
-                return reader.chat([*opening, *messages], variables=variables)
+                return reader.chat([*opening, *messages], variables=variables, reply=reply)
             case {"prompt_token_ids": list(ids)}:
                 return {"prompt_token_ids": ids}
             case {"prompt": str(text)} if self.chat or self.system:
-                return reader.chat([*opening, {"role": "user", "content": text}], variables=variables)
+                return reader.chat([*opening, {"role": "user", "content": text}], variables=variables, reply=reply)
             case {"prompt": str(text)}:
                 return text
         raise RequestError("the line needs a prompt (a string), messages (a list of them) or prompt_token_ids (a list)")
@@ -159,3 +161,18 @@ def _plain(value: Any) -> Any:
         case set() | frozenset():
             return sorted(map(_plain, value))
     return value.item() if hasattr(value, "item") else value  # NumPy's numbers
+
+
+def _reply_options(fields: Mapping[str, Any]) -> ReplyOptions:
+    """A field with one of these names and another kind of value is the caller's own data, which passes through."""
+    effort = fields.get("reasoning_effort") if fields.get("reasoning_effort") in REASONING_EFFORTS else None
+    match fields:
+        case {"tools": [{"type": "function"}, *_] as tools}:
+            parallel = fields.get("parallel_tool_calls")
+            return ReplyOptions(
+                tools=tools,
+                tool_choice=fields.get("tool_choice"),
+                parallel_tool_calls=True if parallel is None else parallel,
+                reasoning_effort=effort,
+            )
+    return ReplyOptions(reasoning_effort=effort)

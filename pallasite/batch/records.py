@@ -1,5 +1,6 @@
 """The records of the output, in its two dialects. They are a stored format; docs/batch.md describes it."""
 
+import dataclasses
 import json
 import re
 from collections.abc import Collection, Sequence
@@ -55,7 +56,7 @@ def answer_fields(result: RequestOutput) -> dict[str, Any]:
     first, generated = result.outputs[0], sum(len(output.token_ids) for output in result.outputs)
     values = first.text, first.finish_reason, len(result.prompt_token_ids), generated
     fields: dict[str, Any] = dict(zip(ANSWER_FIELDS, values, strict=True))
-    if len(result.outputs) > 1 or first.logprobs is not None:
+    if len(result.outputs) > 1 or first.logprobs is not None or first.reasoning or first.tool_calls:
         fields["outputs"] = list(map(_output, result.outputs))
     if result.prompt_logprobs is not None:
         fields["prompt_token_logprobs"] = _logprobs(result.prompt_token_ids, result.prompt_logprobs)
@@ -66,7 +67,7 @@ def simple_record(entry: Entry, result: RequestOutput, shape: StructuredOutputsP
     """An answer that ends inside its `shape` is an error, which keeps the text that there is."""
     record = echo(entry, "simple") | answer_fields(result) | {"error": None}
     for output in result.outputs:
-        if not is_whole_answer(shape, output.text, output.finish_reason):
+        if not output.tool_calls and not is_whole_answer(shape, output.text, output.finish_reason):
             cause, param = (CUT_BY_LENGTH, "max_tokens") if output.finish_reason == "length" else (CUT_BY_STOP, "stop")
             record["error"] = {"code": "incomplete_answer", "message": cause, "param": param, "line": entry.line}
     return _with_answer(entry, record)
@@ -94,7 +95,7 @@ def answer_in(record: dict[str, Any]) -> dict[str, Any]:
     if "line" not in record and record["response"]:
         choices, usage = (record["response"]["body"][name] for name in ("choices", "usage"))
         texts = [each["message"]["content"] if "message" in each else each["text"] for each in choices]
-        values = texts[0], choices[0]["finish_reason"], usage["prompt_tokens"], usage["completion_tokens"]
+        values = texts[0] or "", choices[0]["finish_reason"], usage["prompt_tokens"], usage["completion_tokens"]
         answer |= dict(zip(ANSWER_FIELDS, values, strict=True)) | ({"outputs": choices} if len(choices) > 1 else {})
     return answer | {"error": record["error"] and record["error"]["message"]}
 
@@ -118,7 +119,9 @@ def _with_answer(entry: Entry, record: dict[str, Any]) -> Record:
 
 def _output(output: CompletionOutput) -> dict[str, Any]:
     scores = {} if output.logprobs is None else {"logprobs": _logprobs(output.token_ids, output.logprobs)}
-    return {"text": output.text, "token_ids": output.token_ids, "finish_reason": output.finish_reason, **scores}
+    fields = {"text": output.text, "token_ids": output.token_ids, "finish_reason": output.finish_reason, **scores}
+    separated = {"reasoning": output.reasoning, "tool_calls": [dataclasses.asdict(call) for call in output.tool_calls]}
+    return fields | {name: value for name, value in separated.items() if value}
 
 
 def _logprobs(token_ids: list[int], steps: Sequence[dict[int, Logprob] | None]) -> list[list[dict[str, Any]] | None]:

@@ -131,19 +131,51 @@ class TextPart(Fields):
         return part
 
 
+# The SDKs and proxies add fields to the messages that they return, and clients send those back as they are.
+Echoed = Annotated[Any, Field(exclude=True, description="Accepted and not used.")]
+
+
+class CalledFunction(Fields):
+    name: str
+    arguments: str | dict[str, Any] = ""
+    parsed_arguments: Echoed = None
+
+
+class ToolCall(Fields):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+    index: Echoed = None
+
+
 class Message(Fields):
-    role: Literal["system", "developer", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Annotated[list[TextPart], Field(fail_fast=True)]
     name: str | None = None
+    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] = []
+    tool_call_id: str | None = None
+    reasoning: str = ""
+    reasoning_content: str = ""
+    parsed: Echoed = None
+    provider_specific_fields: Echoed = None
 
     @model_validator(mode="before")
     @classmethod
     def _silence_is_empty(cls, message: Any) -> Any:
-        silent = isinstance(message, dict) and message.get("role") == "assistant" and message.get("content") is None
-        return message | {"content": ""} if silent else message
+        may_be_silent = isinstance(message, dict) and message.get("role") in ("assistant", "tool")
+        return message | {"content": ""} if may_be_silent and message.get("content") is None else message
+
+    @model_validator(mode="after")
+    def _only_the_assistant_calls(self) -> Self:
+        if self.role != "assistant" and (self.tool_calls or self.reasoning or self.reasoning_content):
+            problem = f"a message of the role {self.role!r} has tool_calls or reasoning"
+            raise ApiError(f"{problem}; only the assistant's may", param="messages")
+        return self
 
     def for_template(self) -> dict[str, Any]:
-        return self.model_dump(exclude_none=True) | {"role": "system" if self.role == "developer" else self.role}
+        empty = {name for name in ("tool_calls", "reasoning", "reasoning_content") if not getattr(self, name)}
+        fields = self.model_dump(exclude_none=True, exclude=empty)
+        return fields | {"role": "system" if self.role == "developer" else self.role}
 
 
 Messages = Annotated[list[Message], Field(min_length=1, fail_fast=True)]
@@ -152,7 +184,12 @@ Messages = Annotated[list[Message], Field(min_length=1, fail_fast=True)]
 class Templating(Fields):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    enable_thinking: bool | None = Field(None, description="Short for the same key of chat_template_kwargs.")
+    enable_thinking: bool | None = Field(None, description="Reaches the template, and separates the reasoning.")
+    reasoning_effort: str | None = None
+    include_reasoning: bool | None = Field(None, description="Separates the reasoning. False also leaves it out.")
+    tools: SkipValidation[list[dict[str, Any]] | None] = None
+    tool_choice: SkipValidation[str | dict[str, Any] | None] = None
+    parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
 
 
@@ -161,9 +198,8 @@ class ChatBody(GenerationBody, Templating):
     max_completion_tokens: int | None = Field(None, ge=0)
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
-    # Clients send these unasked. With no tools, and nothing stored, they change nothing.
-    tool_choice: Literal["none", "auto"] | None = None
-    parallel_tool_calls: bool | None = None
+    thinking_token_budget: int | None = None
+    # Clients send these unasked. With nothing stored, they change nothing.
     modalities: Annotated[list[Literal["text"]], Field(fail_fast=True)] | None = None
     service_tier: Literal["auto", "default"] | None = None
     metadata: dict[str, Any] | None = None

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from pallasite.model.errors import RequestError
 from pallasite.protocol import settings
 from pallasite.protocol.bodies import ChatBody, CompletionBody
-from pallasite.protocol.choices import ChatChoice, Choice, TextChoice
+from pallasite.protocol.choices import ChatChoice, Choice, ReplyChoice, TextChoice
 from pallasite.protocol.errors import ApiError
 from pallasite.runtime.requests.request import Request
 
@@ -60,7 +60,9 @@ class Call:
                 raise ApiError.of(request.error)
         outputs = [completion.output() for request in self.requests for completion in request.completions]
         choices = [choice.write(output) for choice, output in zip(self.choices(streamed=False), outputs, strict=True)]
-        usage = self.usage(sum(request.num_generated_tokens for request in self.requests))
+        usage = self.usage(
+            sum(len(each.token_ids) for each in outputs), sum(each.num_reasoning_tokens for each in outputs)
+        )
         return self.envelope(streamed=False) | {"choices": choices, "usage": usage}
 
     def envelope(self, streamed: bool) -> dict[str, Any]:
@@ -69,13 +71,19 @@ class Call:
 
     def choices(self, streamed: bool) -> list[Choice]:
         owners = [request for request in self.requests for _ in request.completions]
+        if isinstance(self.body, ChatBody) and owners[0].separates_reasoning:
+            shows_reasoning = self.body.include_reasoning is not False
+            return [ReplyChoice(index, request, streamed, shows_reasoning) for index, request in enumerate(owners)]
         return [self._endpoint.choice(index, request, self.echoes, streamed) for index, request in enumerate(owners)]
 
-    def usage(self, generated: int) -> dict[str, Any]:
+    def usage(self, generated: int, reasoning: int) -> dict[str, Any]:
         read = sum(len(request.prompt_token_ids) for request in self.requests)
         cached = sum(request.num_cached_tokens for request in self.requests)
         counts = {"prompt_tokens": read, "completion_tokens": generated, "total_tokens": read + generated}
-        return counts | {"prompt_tokens_details": {"cached_tokens": cached}}
+        details = {"prompt_tokens_details": {"cached_tokens": cached}}
+        if self.requests[0].separates_reasoning:
+            details["completion_tokens_details"] = {"reasoning_tokens": reasoning}
+        return counts | details
 
 
 def prepare(engine: "Engine", url: str, body: Any, model_names: Sequence[str] | None) -> Call:
@@ -92,7 +100,7 @@ def prepare(engine: "Engine", url: str, body: Any, model_names: Sequence[str] | 
     try:
         return Call(endpoint, checked, model, _requests(engine, checked))
     except RequestError as error:
-        raise ApiError(str(error), param=_body_field(checked, error.param)) from None
+        raise ApiError(str(error), param=_body_field(checked, error.param), code=ApiError.of(error).code) from None
 
 
 def _body_field(body: CompletionBody | ChatBody, setting: str | None) -> str | None:
@@ -108,10 +116,8 @@ def _body_field(body: CompletionBody | ChatBody, setting: str | None) -> str | N
 
 def _requests(engine: "Engine", body: CompletionBody | ChatBody) -> list[Request]:
     if isinstance(body, ChatBody):
-        params = settings.chat_params(body)
-        return [
-            engine.make_request(settings.chat_prompt(engine.prompts, body.messages, body), params, "the conversation")
-        ]
+        params, prompt = settings.chat_params(body), settings.chat_prompt(engine.prompts, body.messages, body)
+        return [engine.make_request(prompt, params, "the conversation")]
     params, prompts = settings.completion_params(body), settings.completion_prompts(engine.prompts, body)
     names = ["the prompt"] if len(prompts) == 1 else [f"prompt {index}" for index in range(len(prompts))]
     requests = [engine.make_request(prompt, params, name) for prompt, name in zip(prompts, names, strict=True)]

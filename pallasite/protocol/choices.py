@@ -1,5 +1,6 @@
 """Writing one choice of a response, whole or piece by piece."""
 
+import dataclasses
 from typing import Any
 
 from pallasite.protocol import logprobs
@@ -26,11 +27,36 @@ class Choice:
 class ChatChoice(Choice):
     def _content(self, piece: CompletionOutput) -> dict[str, Any]:
         # Load generators take the first chunk for the first token, so the role never goes ahead by itself.
-        message = {"content": piece.text} if self._begun else {"role": "assistant", "content": piece.text}
+        message = self._message(piece) if self._begun else {"role": "assistant", **self._message(piece)}
         scores = None
         if piece.logprobs is not None:
             scores = logprobs.for_chat(self._tokenizer, piece.token_ids, piece.logprobs, self._params.logprobs or 0)
         return {"delta" if self._streamed else "message": message, "logprobs": scores}
+
+    def _message(self, piece: CompletionOutput) -> dict[str, Any]:
+        return {"content": piece.text}
+
+
+class ReplyChoice(ChatChoice):
+    """A chat's choice whose reasoning and tool calls are apart from its content."""
+
+    def __init__(self, index: int, request: Request, streamed: bool, shows_reasoning: bool) -> None:
+        super().__init__(index, request, echo=False, streamed=streamed)
+        self._shows_reasoning = shows_reasoning
+        self._num_calls = 0
+
+    def _message(self, piece: CompletionOutput) -> dict[str, Any]:
+        calls = [dataclasses.asdict(call) for call in piece.tool_calls]
+        if self._streamed:
+            calls = [{"index": index, **call} for index, call in enumerate(calls, self._num_calls)]
+        self._num_calls += len(calls)
+
+        # A reply that has only calls has a null content, so its pieces must not add up to an empty one.
+        has_content = piece.text or (piece.finish_reason and not self._num_calls)
+        message: dict[str, Any] = {"content": piece.text if has_content else None}
+        if self._shows_reasoning and (piece.reasoning or not self._streamed):
+            message |= {"reasoning": piece.reasoning, "reasoning_content": piece.reasoning}
+        return message | {"tool_calls": calls} if calls else message
 
 
 class TextChoice(Choice):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pallasite.model.errors import PallasiteError, RequestError
+from pallasite.model.errors import ContextLengthError, PallasiteError, RequestError
 
 ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 
@@ -20,7 +20,8 @@ class ApiError(PallasiteError):
         if isinstance(error, ApiError):
             return error
         if isinstance(error, RequestError):
-            return ApiError(str(error), param=error.param)
+            code = "context_length_exceeded" if isinstance(error, ContextLengthError) else None
+            return ApiError(str(error), param=error.param, code=code)
         return ApiError(str(error), 500)
 
     def body(self) -> dict[str, Any]:

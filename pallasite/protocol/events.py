@@ -19,6 +19,7 @@ class Events:
 
     def __init__(self, call: Call) -> None:
         self._call, self._choices, self._generated = call, call.choices(streamed=True), 0
+        self._num_reasoning_tokens = 0
         self._options = call.body.stream_options
         self._opening = f'data: {to_json(call.envelope(streamed=True))[:-1]},"choices":['
         self._closing = '],"usage":null}\n\n' if self._options.include_usage else "]}\n\n"
@@ -27,6 +28,7 @@ class Events:
         parts = []
         for index, piece in pieces:
             self._generated += len(piece.token_ids)
+            self._num_reasoning_tokens += piece.num_reasoning_tokens
             closing = self._usage() if self._options.continuous_usage_stats else self._closing
             parts += [self._opening, to_json(self._choices[index].write(piece)), closing]
         return "".join(parts)
@@ -38,7 +40,7 @@ class Events:
         return f"data: {to_json(error.body())}\n\n{DONE}"
 
     def _usage(self) -> str:
-        return f'],"usage":{to_json(self._call.usage(self._generated))}}}\n\n'
+        return f'],"usage":{to_json(self._call.usage(self._generated, self._num_reasoning_tokens))}}}\n\n'
 
 
 def whole_json(response: dict[str, Any]) -> str:

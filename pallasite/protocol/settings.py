@@ -9,6 +9,7 @@ from pallasite.protocol.errors import ApiError
 from pallasite.runtime.config.sampling_params import SamplingParams
 from pallasite.runtime.config.structured_params import StructuredOutputsParams
 from pallasite.runtime.requests.prompts import Prompt, PromptReader
+from pallasite.runtime.text.replies.model_replies import ReplyOptions
 
 MAX_CHOICES = 1024  # prompts times n
 
@@ -41,10 +42,18 @@ def chat_prompt(reader: PromptReader, messages: list[Message], body: Templating,
     variables = dict(body.chat_template_kwargs)
     if body.continue_final_message:
         variables["continue_final_message"] = True
-    if body.enable_thinking is not None:
-        variables.setdefault("enable_thinking", body.enable_thinking)
+    if any(message.tool_calls or message.role == "tool" for message in messages):
+        reader.replies.tool_format(param="messages")  # a template without tools would drop them in silence
+    reply = ReplyOptions(
+        tools=body.tools,
+        tool_choice=body.tool_choice,
+        parallel_tool_calls=body.parallel_tool_calls,
+        reasoning_effort=body.reasoning_effort,
+        enable_thinking=body.enable_thinking,
+        separate_reasoning=body.include_reasoning is not None,
+    )
     conversation = [message.for_template() for message in messages]
-    return reader.chat(conversation, body.add_generation_prompt, variables, must_fit)
+    return reader.chat(conversation, body.add_generation_prompt, variables, must_fit, reply)
 
 
 def completion_params(body: CompletionBody) -> SamplingParams:
@@ -58,7 +67,8 @@ def chat_params(body: ChatBody) -> SamplingParams:
     if body.top_logprobs and not body.logprobs:
         raise ApiError("top_logprobs needs logprobs; set that to true", param="top_logprobs")
     max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-    return _params(body, max_tokens=max_tokens, logprobs=body.top_logprobs if body.logprobs else None)
+    logprobs = body.top_logprobs if body.logprobs else None
+    return _params(body, max_tokens=max_tokens, logprobs=logprobs, thinking_token_budget=body.thinking_token_budget)
 
 
 def _params(body: GenerationBody, **own: Any) -> SamplingParams:

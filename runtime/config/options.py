@@ -8,6 +8,7 @@ from typing import Any
 from pallasite.model.errors import OptionError
 from pallasite.runtime.config.declared import SEED, SWITCH, TEXT, Rule, check_settings, one_of, real, setting, whole
 from pallasite.runtime.config.speculative_config import SpeculativeConfig
+from pallasite.runtime.text.replies.formats import REASONING_FORMATS, TOOL_FORMATS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MOST_SEQUENCES = 4096
@@ -48,6 +49,14 @@ class EngineOptions:
     enable_prefix_caching: bool = setting(True, SWITCH, "Reuse the KV cache of earlier prompts that begin alike.")
     allow_control_tokens: bool = setting(
         False, SWITCH, "Read a control token that a user's or a tool's message spells as that token, not as text."
+    )
+    tool_call_parser: str = setting(
+        "auto", one_of("auto", *TOOL_FORMATS), "How the model writes tool calls. auto finds out from its chat template."
+    )
+    reasoning_parser: str | None = setting(
+        None,
+        one_of("auto", *REASONING_FORMATS),
+        "Separate the reasoning of every chat, in this format. Default: only if a request has tools or asks about it.",
     )
     load_format: str = setting("auto", one_of("auto", "dummy"), "dummy draws random weights, for measuring speed.")
     revision: str | None = setting(None, TEXT, "Branch, tag or commit of a model on the hub.")

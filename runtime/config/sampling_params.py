@@ -62,6 +62,9 @@ class SamplingParams:
     n: int = setting(1, whole(1, MAX_SAMPLES), "Samples for each prompt.", flag=False)
     max_tokens: int | None = setting(None, whole(0), "Most tokens to generate. Default: until the context is full.")
     min_tokens: int = setting(0, whole(0), "Fewest tokens to generate before any stop applies.")
+    thinking_token_budget: int | None = setting(
+        None, whole(0), "Most tokens of reasoning, which is then ended, and returned apart from the answer."
+    )
     temperature: float | None = setting(None, real(0, 1e6), "0 is greedy. Default: the model's, or 1.")
     top_p: float | None = setting(None, real(0, 1), "Keep the likeliest tokens that add up to this probability.")
     top_k: int | None = setting(None, whole(-1), "Keep this many of the likeliest tokens; 0 or -1 keeps all.")

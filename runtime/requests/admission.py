@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pallasite.model.config import ModelConfig
-from pallasite.model.errors import RequestError
+from pallasite.model.errors import ContextLengthError, RequestError
 from pallasite.runtime.config.options import EngineOptions
 from pallasite.runtime.config.sampling_params import SamplingParams
 from pallasite.runtime.features.grammars.masks import GRAMMAR
+from pallasite.runtime.features.grammars.thinking_budget import BudgetedConstraint, ThinkingBudget
 from pallasite.runtime.features.logits_processors import check_processor
 from pallasite.runtime.features.probes import PROBE, Probe
 from pallasite.runtime.requests.completion import Completion
@@ -20,9 +21,10 @@ from pallasite.runtime.requests.model_defaults import read_default_settings, rea
 from pallasite.runtime.requests.prompts import Prompt, PromptReader
 from pallasite.runtime.requests.request import Request
 from pallasite.runtime.scheduling.sequence import Sequence
+from pallasite.runtime.text.replies.syntax import ExpectedReply
 
 if TYPE_CHECKING:
-    from pallasite.runtime.features.grammars.grammar import GrammarCompiler
+    from pallasite.runtime.features.grammars.grammar import Grammar, GrammarCompiler
 
 
 class Admission:
@@ -46,10 +48,16 @@ class Admission:
         self._prompts.check_ids(params.logit_bias or (), "logit_bias", param="logit_bias")
         params = self._with_defaults(params, max_tokens)
 
+        reply = self._prompts.expected_reply(prompt, token_ids, params.thinking_token_budget is not None)
+
         request_id = str(next(self._request_ids))
         sequences = [self._new_sequence(request_id, index, token_ids, params) for index in range(params.n)]
+        if reply and not params.ignore_eos:
+            for sequence in sequences:
+                sequence.stop_token_ids |= reply.stop_token_ids
+        self._attach_constraints(sequences, params, reply)
         self._attach_features(request_id, sequences, params, max_length)
-        completions = [Completion(sequence, self._prompts.tokenizer) for sequence in sequences]
+        completions = [Completion(sequence, self._prompts.tokenizer, reply) for sequence in sequences]
         return Request(request_id, text, token_ids, params, self._prompts.tokenizer, completions)
 
     def _max_tokens(self, prompt_length: int, params: SamplingParams, max_length: int, name: str) -> int:
@@ -59,10 +67,10 @@ class Admission:
         param = "prompt" if params.max_tokens is None else "max_tokens"
         if prompt_length + needed > context_length:
             message = f"{counts}, but the context is {context_length:,}; shorten it or lower max_tokens"
-            raise RequestError(message, param=param)
+            raise ContextLengthError(message, param=param)
         if prompt_length + needed > max_length:
             message = f"{counts}, but the KV cache holds {max_length:,}; raise kv_cache_memory_bytes"
-            raise RequestError(message, param=param)
+            raise ContextLengthError(message, param=param)
         return max_length - prompt_length if params.max_tokens is None else needed
 
     def _with_defaults(self, params: SamplingParams, max_tokens: int) -> SamplingParams:
@@ -85,14 +93,33 @@ class Admission:
             stop_token_ids=end_tokens.union(params.stop_token_ids or ()),
         )
 
+    def _attach_constraints(
+        self, sequences: list[Sequence], params: SamplingParams, reply: ExpectedReply | None
+    ) -> None:
+        grammar, budget = self._grammar(params, reply), None
+        if reply and (thinking := reply.syntax.reasoning) and (max_tokens := params.thinking_token_budget) is not None:
+            budget = ThinkingBudget(max_tokens, thinking, reply, self._prompts.tokenizer, self._config.vocab_size)
+        for sequence in sequences:
+            own_grammar = grammar.copy() if grammar else None
+            if constraint := BudgetedConstraint(budget, own_grammar) if budget else own_grammar:
+                GRAMMAR.attach(sequence, constraint)
+
+    def _grammar(self, params: SamplingParams, reply: ExpectedReply | None) -> "Grammar | None":
+        shape = params.structured_outputs
+        if reply is None:
+            return self._grammars.compile(shape) if shape else None
+        if not shape and not reply.tool_use.needs_grammar:
+            return None
+        if params.min_tokens or params.ignore_eos:
+            cause = "with strict tools, a required call or a single call, a grammar says when to end"
+            param = "min_tokens" if params.min_tokens else "ignore_eos"
+            raise RequestError(f"{cause}; leave out min_tokens and ignore_eos", param=param)
+        return self._grammars.compile_reply(reply, shape)
+
     def _attach_features(
         self, request_id: str, sequences: list[Sequence], params: SamplingParams, max_length: int
     ) -> None:
         """The slow or fallible part of each feature, done here on the caller's thread and not in a step."""
-        if params.structured_outputs:
-            grammar = self._grammars.compile(params.structured_outputs)
-            for sequence in sequences:
-                GRAMMAR.attach(sequence, grammar.copy())
         if params.logits_processor is not None:
             if self._options.num_processes > 1:
                 message = "a logits_processor cannot be sent to other hosts; use logit_bias, or one host"

@@ -4,6 +4,8 @@ import reprlib
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from pallasite.runtime.text.replies.tools import ToolCall
+
 if TYPE_CHECKING:
     import numpy as np
     from jaxtyping import Float32
@@ -26,13 +28,16 @@ class CompletionOutput:
     index: int
     text: str
     token_ids: list[int]
-    finish_reason: str | None  # "stop" or "length"; None in a streamed piece that is not the last
+    finish_reason: str | None  # "stop", "length" or "tool_calls"; None in a streamed piece that is not the last
     stop_reason: str | int | None = None  # the stop string or stop token id, unless an end token stopped it
     logprobs: list[dict[int, Logprob]] | None = None
     cumulative_logprob: float | None = None
     hidden_states: "dict[int, Float32[np.ndarray, 'tokens width']] | None" = field(
         default=None, repr=False, compare=False
     )
+    reasoning: str | None = None  # only if it is separated from the text
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    num_reasoning_tokens: int = 0
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pallasite.model.errors import RequestError
+from pallasite.model.errors import ContextLengthError, RequestError
 from pallasite.runtime.config.declared import is_whole
 from pallasite.runtime.text.prompt_limit import PromptLimit
+from pallasite.runtime.text.replies.model_replies import ModelReplies, ReplyOptions
+from pallasite.runtime.text.replies.syntax import ExpectedReply
 from pallasite.runtime.text.tokenizer import Tokenizer
 
 Prompt = str | Mapping[str, Any]
+
+ENDING_TOKENS = 16  # enough to hold any marker that opens or closes reasoning
 
 
 class TokenizedPrompt(NamedTuple):
@@ -22,8 +26,9 @@ class TokenizedPrompt(NamedTuple):
 class PromptReader:
     """`name` is what an error calls the prompt, such as "prompt 3"."""
 
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, context_length: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, replies: ModelReplies, vocab_size: int, context_length: int) -> None:
         self.tokenizer = tokenizer
+        self.replies = replies
         self.context_length = context_length
         self._vocab_size = vocab_size
 
@@ -36,14 +41,24 @@ class PromptReader:
         add_generation_prompt: bool = True,
         variables: Mapping[str, Any] | None = None,
         must_fit: bool = True,
+        reply: ReplyOptions | None = None,
     ) -> Prompt:
-        """The prompt that the chat template makes of a conversation."""
+        """The prompt that the chat template makes of a conversation, with what is expected of the reply."""
         if not isinstance(variables, Mapping | None):
             message = f"chat_template_kwargs is {variables!r}, but must be a dict"
             raise RequestError(message, param="chat_template_kwargs")
         limit = PromptLimit("the conversation", self.context_length, must_fit)
-        chat = self.tokenizer.encode_chat(messages, add_generation_prompt, variables or {}, limit)
-        return {"prompt": chat.text, "prompt_token_ids": chat.token_ids}
+        chat = self.replies.chat(messages, add_generation_prompt, variables or {}, reply or ReplyOptions(), limit)
+        return {"prompt": chat.prompt.text, "prompt_token_ids": chat.prompt.token_ids, "expected_reply": chat.reply}
+
+    def expected_reply(self, prompt: Prompt, token_ids: list[int], has_thinking_budget: bool) -> ExpectedReply | None:
+        """None if the output is one plain text."""
+        expected = prompt.get("expected_reply") if isinstance(prompt, Mapping) else None
+        if isinstance(expected, ExpectedReply):
+            return expected if expected.is_separated or has_thinking_budget else None
+        return (
+            self.replies.after_text(self.tokenizer.decode(token_ids[-ENDING_TOKENS:])) if has_thinking_budget else None
+        )
 
     def text_or_chat(self, given: Any) -> Prompt:
         """For the calls that take one prompt, where a list can only be a conversation."""
@@ -55,7 +70,7 @@ class PromptReader:
             raise RequestError(f"{name} has no tokens; give at least one", param="prompt")
         if len(token_ids) > self.context_length:
             message = f"{name} has {len(token_ids):,} tokens, but the context is {self.context_length:,}; shorten it"
-            raise RequestError(message, param="prompt")
+            raise ContextLengthError(message, param="prompt")
         self.check_ids(token_ids, name, param="prompt")
         return TokenizedPrompt(text, list(map(int, token_ids)))
 

@@ -28,6 +28,10 @@ class Request:
         return sum(len(completion.token_ids) for completion in self.completions)
 
     @property
+    def separates_reasoning(self) -> bool:
+        return self.completions[0].reader is not None
+
+    @property
     def num_cached_tokens(self) -> int:
         return self.completions[0].sequence.num_cached_tokens or 0
 

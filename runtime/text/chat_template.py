@@ -3,7 +3,7 @@
 import functools
 import json
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -18,6 +18,8 @@ from pallasite.model.errors import RequestError
 from pallasite.runtime.text.continuation import render_unfinished
 from pallasite.runtime.text.message_content import Message, check_conversation, in_readable_form
 from pallasite.runtime.text.tokenizer_config import read_text
+
+Render = Callable[[Sequence[Message], bool, Mapping[str, Any]], str]  # as `ChatTemplate.render`
 
 NAMED_TEMPLATES_FOLDER = "additional_chat_templates"
 

@@ -36,7 +36,10 @@ class ControlTokens:
         self._longest = max(map(len, spellings), default=0)
 
     def mark_message(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
-        return message if message["role"] in TRUSTED_ROLES else self.mark(message) | {"role": message["role"]}
+        if message["role"] not in TRUSTED_ROLES:
+            return self.mark(message) | {"role": message["role"]}
+        # A call's arguments often quote a user.
+        return {**message, "tool_calls": self.mark(message["tool_calls"])} if "tool_calls" in message else message
 
     def mark(self, value: Any) -> Any:
         """A copy of a JSON value, with a mark after the first character of each spelling."""

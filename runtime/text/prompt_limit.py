@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from pallasite.model.errors import RequestError
+from pallasite.model.errors import ContextLengthError
 
 MAX_CHARACTERS_A_TOKEN = 128
 PIECE_CHARACTERS = 65_536
@@ -18,7 +18,7 @@ class PromptLimit:
 
     def check_characters(self, text: str) -> None:
         if len(text) > MAX_CHARACTERS_A_TOKEN * self.context_length:
-            raise RequestError(
+            raise ContextLengthError(
                 f"{self.name} has {len(text):,} characters, but the context is {self.context_length:,} tokens; "
                 "shorten it",
                 param="prompt",
@@ -32,7 +32,7 @@ class PromptLimit:
         for start in range(0, len(text), PIECE_CHARACTERS):
             fewest_tokens += len(encode(text[start : start + PIECE_CHARACTERS])) - MAX_TOKENS_A_CUT_ADDS
             if fewest_tokens > self.context_length:
-                raise RequestError(
+                raise ContextLengthError(
                     f"{self.name} has at least {fewest_tokens:,} tokens in its {len(text):,} characters, "
                     f"but the context is {self.context_length:,}; shorten it",
                     param="prompt",

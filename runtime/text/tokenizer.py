@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from pallasite.model.checkpoints.hub import VOCABULARY_FILES
 from pallasite.model.errors import CheckpointError, RequestError
-from pallasite.runtime.text.chat_template import ChatTemplate, Message
+from pallasite.runtime.text.chat_template import ChatTemplate, Message, Render
 from pallasite.runtime.text.control_tokens import ControlTokens
 from pallasite.runtime.text.detokenizer import UNFINISHED
 from pallasite.runtime.text.json_vocabulary import JsonVocabulary
@@ -58,6 +58,13 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return "default" in self.template.sources
 
+    def added_tokens(self) -> dict[str, bool]:
+        """Each spelling, and whether it is special."""
+        return self._vocabulary.added_tokens()
+
+    def token_to_id(self, token: str) -> int | None:
+        return self._vocabulary.token_to_id(token)
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         _check_unicode(text)
         ids = self._vocabulary.encode(text, add_special_tokens)
@@ -86,18 +93,21 @@ class Tokenizer:
         add_generation_prompt: bool,
         variables: Mapping[str, Any],
         limit: PromptLimit | None = None,
+        render: Render | None = None,
     ) -> ChatPrompt:
-        text = self.template.render(conversation, add_generation_prompt, variables)
+        """`render` may stand in for the template's own, to add text whose control tokens count as the template's."""
+        render = render or self.template.render
+        text = render(conversation, add_generation_prompt, variables)
         plain = ChatPrompt(text, self.encode_prompt(text, False, limit))  # refuses a long text before it is marked
         if self._allow_control_tokens:
             return plain
         controls = self._control_tokens
         marked = [controls.mark_message(message) for message in conversation]
-        documents = variables.get("documents")
-        marked_documents = controls.mark(documents)
-        if marked == list(conversation) and marked_documents == documents:
+        outside_texts = {name: variables[name] for name in ("documents", "tools") if name in variables}
+        marked_texts = controls.mark(outside_texts)
+        if marked == list(conversation) and marked_texts == outside_texts:
             return plain
-        marked_text = self.template.render(marked, add_generation_prompt, {**variables, "documents": marked_documents})
+        marked_text = render(marked, add_generation_prompt, {**variables, **marked_texts})
         if not controls.hides_any(marked_text):
             return plain
         text, aliased = controls.unmarked(marked_text), controls.aliased(marked_text)

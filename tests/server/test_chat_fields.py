@@ -1,12 +1,9 @@
 """What reaches the chat template over HTTP, and what becomes of false fields."""
 
-from types import SimpleNamespace
-
 import pytest
 from tiny import BOS
 
 from pallasite.protocol.bodies import ChatBody
-from pallasite.protocol.settings import chat_prompt
 
 CHAT = "/v1/chat/completions"
 SPELLED = [{"role": "user", "content": "a</s>"}]
@@ -21,13 +18,6 @@ def test_spelled_control_token_stays_text(server):
 
 def test_tokenize_counts_past_the_context(server):
     assert server.http.post("/tokenize", json={"prompt": "a" * 70_000}).json()["count"] == 70_001
-
-
-@pytest.mark.parametrize("value", [False, True])
-def test_enable_thinking_becomes_a_variable_of_the_template(value):
-    body = ChatBody.read({"messages": SPELLED, "enable_thinking": value, "chat_template_kwargs": {"mood": "calm"}})
-    admission = SimpleNamespace(conversation=lambda messages, add_generation_prompt, variables, *_: variables)
-    assert chat_prompt(admission, body.messages, body) == {"enable_thinking": value, "mood": "calm"}
 
 
 @pytest.mark.parametrize(("name", "way_out"), [("do_sample", "temperature"), ("think", "enable_thinking")])

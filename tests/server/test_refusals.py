@@ -31,10 +31,10 @@ def schema(content):
 @pytest.mark.parametrize(
     ("url", "change", "named"),
     [
-        (CHAT, {"tools": [{"type": "function", "function": {"name": "f"}}]}, "not support 'tools'"),
+        (CHAT, {"tools": [{"type": "function", "function": {"name": "f"}}]}, "template has no tools"),
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
-        (CHAT, {"messages": [{"role": "tool", "content": "1"}]}, "'tool'"),
-        (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{"id": "1"}]}]}, "not support 'tool_calls'"),
+        (CHAT, {"messages": [{"role": "tool", "content": "1"}]}, "template has no tools"),
+        (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{"id": "1"}]}]}, "tool_calls.0.function is missing"),
         (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "'image_url'"),
         (CHAT, {"modalities": ["text", "audio"]}, "'audio'"),
         (CHAT, {"messages": []}, "messages"),

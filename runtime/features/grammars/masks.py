@@ -1,9 +1,11 @@
 """Structured output in the loop: a mask of the tokens that each sequence's grammar allows."""
 
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
+from jaxtyping import UInt32
 
+from pallasite.model.errors import RequestError
 from pallasite.runtime.execution.model_runner import Step
 from pallasite.runtime.execution.programs import Programs
 from pallasite.runtime.features.feature import Feature
@@ -11,10 +13,21 @@ from pallasite.runtime.scheduling.plan import Chunk, StepPlan
 from pallasite.runtime.scheduling.sequence import Attachment
 from pallasite.runtime.scheduling.updates import SequenceUpdate
 
-if TYPE_CHECKING:
-    from pallasite.runtime.features.grammars.grammar import Grammar
 
-GRAMMAR: "Attachment[Grammar]" = Attachment()
+class Constraint(Protocol):
+    """One sequence's place in a grammar, or in a thinking budget."""
+
+    @property
+    def error(self) -> RequestError | None: ...
+
+    def advance(self, token: int) -> None: ...
+
+    def allowed_prefix(self, tokens: list[int]) -> list[int]: ...
+
+    def masks(self, drafts: list[int]) -> list[UInt32[np.ndarray, "words"]]: ...
+
+
+GRAMMAR: Attachment[Constraint] = Attachment()
 
 
 class GrammarMasks(Feature):

@@ -17,12 +17,18 @@ HOLD_SCHEMAS = "items", "prefixItems", "additionalItems", "additionalProperties"
 MAP_SCHEMAS = "properties", "patternProperties", "$defs", "definitions"
 PROPERTY_COUNTS = ["minProperties", "maxProperties"]  # llguidance has one warning for both
 ALWAYS_MET: dict[str, list[Any]] = {"uniqueItems": [False], "propertyNames": [True, {}, {"type": "string"}]}
+LARK_OF_SCHEMA = "start: %json "
 
 
 def as_lark(schema_text: str, lenient: bool = False) -> str:
     overrides: Any = JSON_LAYOUT | ({"lenient": True} if lenient else {})
     described = LLMatcher.grammar_from_json_schema(schema_text, overrides=overrides)
-    return "start: %json " + json.dumps(json.loads(described)["grammars"][0]["json_schema"])
+    return LARK_OF_SCHEMA + json.dumps(json.loads(described)["grammars"][0]["json_schema"])
+
+
+def schema_of_lark(lark: str) -> dict[str, Any]:
+    """What `as_lark` or `loosen` made of a schema, with llguidance's options in it."""
+    return json.loads(lark.removeprefix(LARK_OF_SCHEMA))
 
 
 def loosen(schema_text: str) -> tuple[str, set[str]]:
