@@ -1,4 +1,6 @@
-"""Writes tests/fixtures/expected.json: what transformers makes of cases.py and chats.py in that folder.
+"""Writes tests/fixtures/expected/NAME.json: what transformers makes of the cases in tests/fixtures/families.
+
+    python scripts/make_family_expectations.py [NAME ...]    # every case and "chats", if none is named
 
 Run it with a Python that has torch, transformers and ml_dtypes. It does not import Pallasite.
 """
@@ -14,13 +16,29 @@ import transformers
 from safetensors.torch import load_file
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+import tiny
 from fixtures import cases, chats
+from fixtures.families import published
 
 SMALLEST_LEAD = 1e-4  # of a greedy choice over the next best, so that float32 rounding cannot change the text
 
 
+def class_for(config):
+    is_causal_lm = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return transformers.AutoModelForCausalLM if is_causal_lm else transformers.AutoModelForImageTextToText
+
+
+def saved_shapes(name, folder):
+    """Of the tensors that transformers writes for this case."""
+    folder.mkdir(parents=True)
+    tiny.write_json(folder / "config.json", cases.CASES[name])
+    config = transformers.AutoConfig.from_pretrained(folder)
+    class_for(config).from_config(config).save_pretrained(folder)
+    return {key: list(tensor.shape) for key, tensor in load_file(folder / "model.safetensors").items()}
+
+
 def load(folder):
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+    model, report = class_for(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
     missing = [name for name in report["missing_keys"] if "vision" not in name and "multi_modal" not in name]
@@ -48,17 +66,22 @@ def continuation(model):
     return new
 
 
-def check_saved_names(model, name, folder):
+def check_saved_names(name, folder):
     """The tests' idea of how transformers 5 saves tensors must be true."""
-    model.save_pretrained(folder, save_original_format=False)
     saved = load_file(folder / "model.safetensors")
-    for key, tensor in cases.as_in_transformers_5(cases.tensors_of(cases.CASES[name])).items():
+    for key, tensor in cases.as_in_transformers_5(cases.tensors(name)).items():
         assert (saved.get(key, saved.get(f"transformer.{key}")).numpy() == tensor.astype("float32")).all(), key
+
+
+def hidden_states(model):
+    """At the embeddings, after the first layer, and after the last."""
+    states = model(torch.tensor([cases.PROMPT["prompt_token_ids"]]), output_hidden_states=True).hidden_states
+    direction = torch.tensor(cases.direction(states[0].shape[-1]))
+    return [[round(value, 4) for value in (states[depth][0] @ direction).tolist()] for depth in (0, 1, -1)]
 
 
 def experiments(model):
     tokens, direction = torch.tensor([cases.PROMPT["prompt_token_ids"]]), torch.tensor(cases.DIRECTION)
-    states = [(state[0] @ direction).tolist() for state in model(tokens, output_hidden_states=True).hidden_states]
     model.get_input_embeddings().padding_idx = None  # or that token's row would get no gradient
     with torch.enable_grad():
         torch.nn.functional.cross_entropy(model(tokens).logits[0, :-1], tokens[0, 1:]).backward()
@@ -66,19 +89,26 @@ def experiments(model):
     second_layer = (model.base_model.h if model.config.model_type == "gpt2" else model.base_model.layers)[1]
     with second_layer.register_forward_pre_hook(lambda _, inputs: (inputs[0] + direction, *inputs[1:])):
         steered = logprobs_of(model, tokens[0].tolist())[range(tokens.shape[1] - 1), tokens[0, 1:]].tolist()
-    states, steered = [[round(value, 4) for value in row] for row in states], [round(value, 5) for value in steered]
-    return {"hidden_states": states, "steered_logprobs": steered, "gradient_norm": round(gradient_norm, 5)}
+    return {"steered_logprobs": [round(value, 5) for value in steered], "gradient_norm": round(gradient_norm, 5)}
 
 
 def expectation(name, folder):
-    print(name)
-    model = load(cases.write(folder / "published", name))
+    is_listed = cases.module_of(name) is published
+    shapes = None if is_listed else saved_shapes(name, folder / "blank")
+    model = load(tiny.write_checkpoint(folder / "published", cases.CASES[name], cases.tensors(name, shapes), shards=3))
     new = continuation(model)
     tokens = cases.PROMPT["prompt_token_ids"] + new
     logprobs = logprobs_of(model, tokens)[range(len(tokens) - 1), tokens[1:]]
-    check_saved_names(model, name, folder / "saved")
-    config = json.loads((folder / "saved" / "config.json").read_text())
-    found = {"new_tokens": new, "logprobs": [round(value, 5) for value in logprobs.tolist()], "saved_config": config}
+    model.save_pretrained(folder / "saved", save_original_format=False)
+    if is_listed:
+        check_saved_names(name, folder / "saved")
+    found = {
+        "new_tokens": new,
+        "logprobs": [round(value, 5) for value in logprobs.tolist()],
+        "hidden_states": hidden_states(model),
+        "saved_config": json.loads((folder / "saved" / "config.json").read_text()),
+        "shapes": shapes,
+    }
     return found | (experiments(model) if name in cases.PROBED else {})
 
 
@@ -94,7 +124,8 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    with torch.no_grad(), tempfile.TemporaryDirectory() as scratch:
-        lines = [f'"{name}": {json.dumps(expectation(name, Path(scratch, name)))}' for name in cases.CASES]
-        lines.append(f'"chats": {json.dumps(rendered_chats(Path(scratch)))}')
-    cases.EXPECTED.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    for name in sys.argv[1:] or [*cases.CASES, "chats"]:
+        print(name)
+        with torch.no_grad(), tempfile.TemporaryDirectory() as scratch:
+            found = rendered_chats(Path(scratch)) if name == "chats" else expectation(name, Path(scratch))
+        (cases.EXPECTED / f"{name}.json").write_text(json.dumps(found) + "\n")

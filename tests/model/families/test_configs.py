@@ -69,7 +69,7 @@ def test_only_gemma_needs_more_range_than_float16():
 @pytest.mark.parametrize(
     ("name", "change", "named"),
     [
-        ("llama3", {"model_type": "phi3"}, "model_type='phi3'; Pallasite runs gemma2, gemma3"),
+        ("llama3", {"model_type": "bloom"}, "model_type='bloom'; Pallasite runs "),
         ("llama3", {"architectures": ["LlamaForSequenceClassification"]}, "architectures="),
         ("llama3", {"is_causal": False}, "is_causal=False"),
         ("llama3", {"hidden_act": "relu2"}, "hidden_act='relu2'"),
