@@ -117,8 +117,10 @@ class TileAttention {
   void store(Partials result) const {
     for (int row = 0; row < tile_.rows; row++) {
       float* out = a_.out + (token(row) * a_.heads + head(row)) * a_.head_size;
+      float total = result.total(row);
+      if (a_.sinks) total += exp(splat(a_.sinks[head(row)] - result.peak(row)))[0];
       for (int64_t at = 0; at < a_.head_size; at += kLanes) {
-        store_first(out + at, load(result.weighted(row) + at) * (kCodeScale / result.total(row)), a_.head_size - at);
+        store_first(out + at, load(result.weighted(row) + at) * (kCodeScale / total), a_.head_size - at);
       }
     }
   }

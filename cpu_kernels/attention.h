@@ -16,12 +16,15 @@ struct Attention {
   int64_t window;  // 0 for none
   float soft_cap;  // 0 for none
   const float* alibi_slopes;
+  const float* sinks;  // for each head, the score of a key whose value is zero; or null
 
   int64_t sequences, max_pages;
   const int32_t *positions, *token_pages, *query_starts, *page_table;
 
-  const float* qkv;        // [tokens, heads + 2 * kv_heads, head_size]
-  const float *cos, *sin;  // [tokens, head_size / 2], or null
+  int64_t fused_heads;     // heads + 2 * kv_heads, or only `heads` where another layer writes the pages
+  int64_t rotary_pairs;    // element i turns with element i + rotary_pairs; those after the pairs stay
+  const float* qkv;        // [tokens, fused_heads, head_size]
+  const float *cos, *sin;  // [tokens, rotary_pairs], or null
   float* out;              // [tokens, heads, head_size]
 
   CacheType format;

@@ -8,9 +8,9 @@ namespace pallasite {
 namespace {
 
 // The results after `out` are the pool's arrays, which alias the last arguments.
-ffi::Error run_attention(Any qkv, Any cos, Any sin, Any slopes, Any positions, Any token_pages, Any query_starts,
-                         Any table, ffi::RemainingArgs, Out out, ffi::RemainingRets pool, int32_t format, float scale,
-                         int32_t window, float soft_cap) {
+ffi::Error run_attention(Any qkv, Any cos, Any sin, Any slopes, Any sinks, Any positions, Any token_pages,
+                         Any query_starts, Any table, ffi::RemainingArgs, Out out, ffi::RemainingRets pool,
+                         int32_t format, float scale, int32_t window, float soft_cap) {
   const auto part = [&](size_t index) { return *pool.get<Any>(index).value(); };
   const auto scales = [&](size_t index) { return index < pool.size() ? data<float>(part(index)) : nullptr; };
   const Any keys = part(0), values = part(1);
@@ -22,12 +22,15 @@ ffi::Error run_attention(Any qkv, Any cos, Any sin, Any slopes, Any positions, A
                             window,
                             soft_cap,
                             data<float>(slopes),
+                            data<float>(sinks),
                             size(table, 0),
                             size(table, 1),
                             data<int32_t>(positions),
                             data<int32_t>(token_pages),
                             data<int32_t>(query_starts),
                             data<int32_t>(table),
+                            size(qkv, 1) / head_size,
+                            int64_t(cos.element_count()) / size(qkv, 0),
                             data<float>(qkv),
                             data<float>(cos),
                             data<float>(sin),
@@ -40,7 +43,7 @@ ffi::Error run_attention(Any qkv, Any cos, Any sin, Any slopes, Any positions, A
                             scales(3)};
   if (attention.value_width > kMaxHeadSize)
     return ffi::Error::InvalidArgument("the CPU kernels take head sizes up to 512");
-  write_cache(attention);
+  if (attention.fused_heads > attention.heads) write_cache(attention);
   attend(attention);
   return ffi::Error::Success();
 }
@@ -50,6 +53,7 @@ ffi::Error run_attention(Any qkv, Any cos, Any sin, Any slopes, Any positions, A
 #pragma GCC visibility push(default)
 XLA_FFI_DEFINE_HANDLER_SYMBOL(pallasite_attention, run_attention,
                               ffi::Ffi::Bind()
+                                  .Arg<Any>()
                                   .Arg<Any>()
                                   .Arg<Any>()
                                   .Arg<Any>()

@@ -23,13 +23,13 @@ void with_element(CacheType format, Body body) {
 
 // `head` counts through a token's queries, then its keys, then its values.
 INLINE const float* head_of(const Attention& a, int64_t token, int64_t head) {
-  return a.qkv + (token * (a.heads + 2 * a.kv_heads) + head) * a.head_size;
+  return a.qkv + (token * a.fused_heads + head) * a.head_size;
 }
 
 INLINE void copy_rotated(const Attention& a, int64_t token, int64_t head, float* to) {
   const float* from = head_of(a, token, head);
-  if (!a.cos) return void(std::copy_n(from, a.head_size, to));
-  const int64_t half = a.head_size / 2;
+  const int64_t half = a.rotary_pairs;
+  std::copy(from + 2 * half, from + a.head_size, to + 2 * half);
   for (int64_t at = 0; at < half; at += kLanes) {
     const int64_t left = half - at;
     const Floats low = load_first(from + at, left), high = load_first(from + half + at, left);

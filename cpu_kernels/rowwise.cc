@@ -24,6 +24,8 @@ INLINE Floats apply(Nonlinearity function, Floats x) {
       return x * sigmoid(x);
     case Nonlinearity::kGelu:
       return x * normal_cdf(x);
+    case Nonlinearity::kSigmoid:
+      return sigmoid(x);
     default:
       return x * sigmoid(1.59576912f * fma(0.044715f * x, x * x, x));  // (1 + tanh(u)) / 2 is sigmoid(2u)
   }

@@ -6,7 +6,7 @@
 namespace pallasite {
 
 // In the order of NONLINEARITIES in calls/rowwise.py.
-enum class Nonlinearity : int32_t { kSilu, kGelu, kGeluTanh };
+enum class Nonlinearity : int32_t { kSilu, kGelu, kGeluTanh, kSigmoid };
 
 // A row of x is `parts` vectors of `width`, each normed alone, and `scale` is as long as a row.
 void norm(const float* x, int64_t rows, int64_t parts, int64_t width, const float* scale, const float* bias, float eps,

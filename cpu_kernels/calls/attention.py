@@ -31,9 +31,10 @@ def attention(
     qkv: Float[Array, "tokens fused"],
     pool: Sequence[Array],
     *,
-    cos: Float[Array, "tokens half_head"] | None,
-    sin: Float[Array, "tokens half_head"] | None,
+    cos: Float[Array, "tokens pairs"] | None,
+    sin: Float[Array, "tokens pairs"] | None,
     slopes: Float[Array, "heads"] | None,
+    sinks: Float[Array, "heads"] | None,
     positions: Int[Array, "tokens"],
     token_pages: Int[Array, "tokens"],
     query_starts: Int[Array, "sequences+1"],
@@ -47,7 +48,7 @@ def attention(
     keys = pool[0]
     head_size = keys.shape[2]
     cache_type = next(each for each in CACHE_TYPES.values() if each.held_as == keys.dtype)
-    inputs = [qkv, optional(cos), optional(sin), optional(slopes), positions, token_pages, query_starts, page_table]
+    inputs = [qkv, *map(optional, (cos, sin, slopes, sinks)), positions, token_pages, query_starts, page_table]
     results = [floats(len(qkv), heads * head_size), *(jax.ShapeDtypeStruct(part.shape, part.dtype) for part in pool)]
     pool_aliases = {len(inputs) + index: 1 + index for index in range(len(pool))}
     call = jax.ffi.ffi_call(library.target("attention"), results, input_output_aliases=pool_aliases)

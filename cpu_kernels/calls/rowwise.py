@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Int
 from pallasite.cpu_kernels.calls.buffers import floats, optional
 from pallasite.cpu_kernels.library import Library
 
-NONLINEARITIES = ("silu", "gelu", "gelu_tanh")  # in the order of rowwise.h's `Nonlinearity`
+NONLINEARITIES = ("silu", "gelu", "gelu_tanh", "sigmoid")  # in the order of rowwise.h's `Nonlinearity`
 
 
 def norm(

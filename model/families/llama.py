@@ -13,14 +13,16 @@ from pallasite.model.layers.norms import NormConfig
 from pallasite.model.ops.attention_types import AttentionSpec
 
 
-def read_config(settings: CheckpointConfig, is_windowed: Callable[[int], bool] = lambda index: False) -> ModelConfig:
+def read_config(
+    settings: CheckpointConfig, is_windowed: Callable[[int], bool] = lambda index: False, partial_rotary: bool = False
+) -> ModelConfig:
     """`is_windowed` says which layers have the sliding window, where config.json does not list their types."""
     settings = settings.with_defaults(max_position_embeddings=2048)
     count = settings.size("num_hidden_layers")
     layer_types = settings.get("layer_types", [LAYER_TYPES[is_windowed(index)] for index in range(count)])
     if len(layer_types) != count or any(each not in LAYER_TYPES for each in layer_types):
         settings.refuse("layer_types", f"each of the {count} layers must be {' or '.join(LAYER_TYPES)}")
-    attention = {each: _read_attention(settings, each) for each in dict.fromkeys(layer_types)}
+    attention = {each: read_attention(settings, each, partial_rotary) for each in dict.fromkeys(layer_types)}
     scaled_context = min(each.rotary.scaled_context for each in attention.values() if each.rotary)
     activation = read_activation(settings, "hidden_act", "silu", gated=True)
     mlp = MlpConfig(settings.size("intermediate_size"), activation, bias=settings.get("mlp_bias", False))
@@ -34,7 +36,7 @@ def read_config(settings: CheckpointConfig, is_windowed: Callable[[int], bool] =
     )
 
 
-def _read_attention(settings: CheckpointConfig, layer_type: str) -> AttentionConfig:
+def read_attention(settings: CheckpointConfig, layer_type: str, partial_rotary: bool = False) -> AttentionConfig:
     heads = settings.size("num_attention_heads")
     kv_heads = settings.size("num_key_value_heads", heads)
     head_size = settings.size("head_dim", settings.size("hidden_size") // heads)
@@ -45,7 +47,9 @@ def _read_attention(settings: CheckpointConfig, layer_type: str) -> AttentionCon
     window = settings.optional_size("sliding_window") if layer_type == "sliding_attention" else None
     spec = AttentionSpec(heads, kv_heads, head_size, head_size**-0.5, window)
     bias = settings.get("attention_bias", False)
-    return AttentionConfig(spec, read_rotary(settings, head_size, layer_type), qkv_bias=bias, out_bias=bias)
+    return AttentionConfig(
+        spec, read_rotary(settings, head_size, layer_type, partial_rotary), qkv_bias=bias, out_bias=bias
+    )
 
 
 LLAMA = Family(

@@ -9,6 +9,7 @@ from pallasite.model.families.checkpoint_config import CheckpointConfig
 from pallasite.model.layers.rotary import Rotary
 
 LAYER_TYPES = ("full_attention", "sliding_attention")
+PARTIAL = "partial_rotary_factor"
 ORIGINAL_CONTEXT = "original_max_position_embeddings"
 KNOWN_SETTINGS = {
     *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", ORIGINAL_CONTEXT),
@@ -19,9 +20,15 @@ KNOWN_SETTINGS = {
 Frequencies = Float[np.ndarray, "half_head"]
 
 
-def read_rotary(settings: CheckpointConfig, head_size: int, layer_type: str = "full_attention") -> Rotary:
-    """From `rope_parameters`, as transformers 5 saves it, or from `rope_theta` and `rope_scaling`, as 4 does."""
-    rope = _parameters(settings, layer_type)
+def read_rotary(
+    settings: CheckpointConfig, head_size: int, layer_type: str = "full_attention", partial: bool = False
+) -> Rotary:
+    """From `rope_parameters`, as transformers 5 saves it, or from `rope_theta` and `rope_scaling`, as 4 does.
+
+    `partial` says whether the family honours `partial_rotary_factor`.
+    """
+    rope = _parameters(settings, layer_type, partial)
+    head_size = _turning_size(rope if rope.has(PARTIAL) else settings, head_size)
     theta = rope.number("rope_theta", settings.number("rope_theta", 10_000.0))
     plain = theta ** -(np.arange(0, head_size, 2) / head_size)
     if theta <= 1:
@@ -42,21 +49,29 @@ def read_rotary(settings: CheckpointConfig, head_size: int, layer_type: str = "f
     return Rotary(tuple(plain.tolist()))
 
 
-def _parameters(settings: CheckpointConfig, layer_type: str) -> CheckpointConfig:
+def _parameters(settings: CheckpointConfig, layer_type: str, partial: bool) -> CheckpointConfig:
     rope = settings.section("rope_parameters")
     if any(map(rope.has, LAYER_TYPES)):
         rope = rope.section(layer_type)
     if (added := settings.section("rope_scaling")).values:  # model cards tell people to add it, to either form
         rope = added.with_defaults(rope_theta=rope.values.get("rope_theta"))
     settings.require("rope_interleaved", False)
-    for source in (settings, rope):
-        source.require("partial_rotary_factor", 1)
+    if not partial:  # most families of transformers ignore the factor, or fail on it
+        for source in (settings, rope):
+            source.require(PARTIAL, 1)
     if rope.has("factor") and not (rope.has("rope_type") or rope.has("type")):
         rope.refuse("rope_type", "a factor needs linear, llama3 or yarn")
     rope.require("rope_type" if rope.has("rope_type") else "type", "default", "linear", "llama3", "yarn")
     for name in sorted(rope.values.keys() - KNOWN_SETTINGS):
         rope.require(name)
     return rope
+
+
+def _turning_size(source: CheckpointConfig, head_size: int) -> int:
+    size = int(head_size * source.number(PARTIAL, 1))
+    if size % 2 or not 0 < size <= head_size:
+        source.refuse(PARTIAL, f"it must leave an even number of a head's {head_size} elements, not {size}")
+    return size
 
 
 def _slowed(plain: Frequencies, factor: float, shares: Frequencies) -> tuple[float, ...]:

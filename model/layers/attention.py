@@ -13,7 +13,7 @@ from pallasite.model.layers.norms import HeadNorms
 from pallasite.model.layers.rotary import Rotary
 from pallasite.model.ops.attention_types import AttentionSpec, KVPages, Rotation
 from pallasite.model.ops.batch import FlatBatch
-from pallasite.model.ops.reference import Ops, total
+from pallasite.model.ops.reference import Activation, Ops, total
 from pallasite.model.weights import Weights
 from pallasite.sharding.axes import Axis, Heads
 
@@ -26,6 +26,7 @@ class AttentionConfig:
     out_bias: bool = False
     qkv_limit: float | None = None  # queries, keys and values are clipped to this size
     head_norm_eps: float | None = None  # if given, each query and key head is normed before it is rotated
+    output_gate: bool = False  # "qkv" has a fourth part, shaped like the queries, whose sigmoid multiplies the result
 
     @property
     def cache(self) -> PagedKV:
@@ -59,7 +60,9 @@ class Attention(nnx.Module):
         self.spec = config.sharded(weights.shards).spec
         self.limit = config.qkv_limit
         queries, keys = config.heads.query_axis, config.heads.kv_axis
-        self.qkv = Linear(weights, "qkv", (queries, keys, keys), width, config.qkv_bias)
+        self.is_gated = config.output_gate
+        outputs = (queries, keys, keys, queries) if config.output_gate else (queries, keys, keys)
+        self.qkv = Linear(weights, "qkv", outputs, width, config.qkv_bias)
         self.out = Linear(weights, "attention_out", (width,), queries, config.out_bias)
         eps = config.head_norm_eps
         self.head_norms = nnx.data(None if eps is None else HeadNorms(weights, eps, self.spec))
@@ -68,9 +71,14 @@ class Attention(nnx.Module):
         self, ops: Ops, x: Stream, rotation: Rotation | None, cache: KVPages, batch: FlatBatch
     ) -> tuple[Update, KVPages]:
         qkv = self.qkv.parts(ops, x, batch)
+        gate = None
+        if self.is_gated:
+            qkv, gate = jnp.split(total(qkv), [self.spec.fused_heads * self.spec.head_size], axis=1)
         if self.limit:
             qkv = jnp.clip(total(qkv), -self.limit, self.limit)
         if self.head_norms:
             qkv = self.head_norms(ops, total(qkv), batch)
         attended, cache = ops.attention(qkv, rotation, cache, batch, self.spec)
+        if gate is not None:
+            attended = ops.activate(jnp.concatenate([gate, attended], axis=1), Activation("sigmoid", gated=True), batch)
         return self.out.parts(ops, attended, batch), cache

@@ -11,8 +11,8 @@ from pallasite.model.ops.attention_types import Rotation
 
 @dataclass(frozen=True)
 class Rotary:
-    frequencies: tuple[float, ...]  # radians a position, for each pair of a head's elements
-    magnitude: float = 1.0  # multiplies queries and keys
+    frequencies: tuple[float, ...]  # radians a position, for each pair that turns; a head may have more elements
+    magnitude: float = 1.0  # multiplies the elements that turn
     scaled_context: int = 0  # the context that the scaling is made for, where it says so
 
     def at(self, positions: Int[Array, "tokens"]) -> Rotation:

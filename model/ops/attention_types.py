@@ -36,6 +36,12 @@ class AttentionSpec:
     window: int | None = None  # a token sees this many positions, its own included
     soft_cap: float | None = None  # cap * tanh(score / cap)
     alibi_slopes: tuple[float, ...] | None = None  # one for each query head, of every tensor-parallel device in turn
+    borrows_cache: bool = False  # it is given only queries, and attends to pages that an earlier layer wrote
+
+    @property
+    def fused_heads(self) -> int:
+        """How many heads the op is given for each token: queries, then keys, then values."""
+        return self.heads if self.borrows_cache else self.heads + 2 * self.kv_heads
 
     @property
     def kv_shape(self) -> KVShape:
@@ -49,10 +55,10 @@ class AttentionSpec:
 
 
 class Rotation(NamedTuple):
-    """Rotary angles. Element i of a head turns together with element i + head_size / 2."""
+    """Rotary angles. Element i of a head turns together with element i + pairs; those from 2 * pairs on stay."""
 
-    cos: Float[Array, "tokens half_head"]
-    sin: Float[Array, "tokens half_head"]
+    cos: Float[Array, "tokens pairs"]
+    sin: Float[Array, "tokens pairs"]
 
 
 class KVPages(NamedTuple):

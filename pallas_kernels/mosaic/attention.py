@@ -25,6 +25,7 @@ def decode(
     values: Float[Array, "pages kv_heads page head"],
     decodes: Decodes,
     *,
+    sinks: Float[Array, "heads"] | None = None,
     scoring: Scoring,
     tile: AttentionTile,
     target: Target,
@@ -92,7 +93,7 @@ def decode(
         queries, keys, values, decodes
     )
     merged = jax.ShapeDtypeStruct((tokens, kv_heads * scoring.group, head_size), dtype)
-    return merge(results, totals, decodes, merged, page_size, scoring, target)
+    return merge(results, totals, decodes, merged, page_size, sinks, scoring, target)
 
 
 def _product(a: Any, b: Ref) -> Float[Array, "rows columns"]:

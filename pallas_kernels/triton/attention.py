@@ -31,6 +31,15 @@ class Softmax(NamedTuple):
             jnp.full(rows, MASKED, jnp.float32), jnp.zeros(rows, jnp.float32), jnp.zeros((rows, lanes), jnp.float32)
         )
 
+    def with_sinks(self, sinks_ref: Ref, heads: Int[Array, "rows"], mask: Mask = None) -> "Softmax":
+        """A sink is the score of a key whose value is zero."""
+        if sinks_ref is None:
+            return self
+        sinks = access.load(sinks_ref, (heads,), mask) * LOG2_E
+        peak = jnp.maximum(self.peak, sinks)
+        decay = jnp.exp2(self.peak - peak)
+        return Softmax(peak, self.total * decay + jnp.exp2(sinks - peak), self.weighted * decay[:, None])
+
     def result(self) -> Float[Array, "rows head"]:
         return self.weighted * (1 / jnp.maximum(self.total, 1e-30))[:, None]
 
@@ -91,6 +100,7 @@ def decode(
     decodes: Decodes,
     *,
     slopes: Float[Array, "heads"] | None,
+    sinks: Float[Array, "heads"] | None = None,
     scoring: Scoring,
     tile: AttentionTile,
     target: Target,
@@ -100,7 +110,9 @@ def decode(
     (slots, max_pages), group = decodes.page_table.shape, scoring.group
     splits, rows = tile.splits(slots * kv_heads, max_pages), max(pl.next_power_of_2(group), tile.rows)
 
-    def kernel(queries_ref: Ref, pool_refs: Pool, decode_refs: Decodes, slopes_ref: Ref, *outs: Ref) -> None:
+    def kernel(
+        queries_ref: Ref, pool_refs: Pool, decode_refs: Decodes, slopes_ref: Ref, sinks_ref: Ref, *outs: Ref
+    ) -> None:
         kv_head, split, slot = access.block_index(target, 3)
         length, token = access.load(decode_refs.lengths, (slot,)), access.load(decode_refs.rows, (slot,))
         start, end = share_of_pages(length, split, splits, pool[0].shape[2], scoring)
@@ -123,6 +135,7 @@ def decode(
             )
             softmax = lax.fori_loop(start, end, block.add_page, Softmax.empty(*block.queries.shape))
             if splits == 1:
+                softmax = softmax.with_sinks(sinks_ref, kv_head * group + member, member < group)
                 access.store(outs[0], (token, kv_head * group + member[:, None], lane), softmax.result(), mask)
             else:
                 access.store(outs[0], (slot, kv_head, split, member[:, None], lane), softmax.result(), mask)
@@ -135,10 +148,10 @@ def decode(
     partial_sums = [jax.ShapeDtypeStruct((*shape, head_size), jnp.float32), jax.ShapeDtypeStruct(shape, jnp.float32)]
     out, grid = whole if splits == 1 else partial_sums, (kv_heads, splits, slots)
     call = access.launch(kernel, "decode_attention", grid, out, target, tile.warps, tile.stages)
-    results = call(queries, pool, decodes, slopes)
+    results = call(queries, pool, decodes, slopes, sinks)
     if splits == 1:
         return results[0]
-    return merge(results[0], results[1], decodes, whole[0], pool[0].shape[2], scoring, target)
+    return merge(results[0], results[1], decodes, whole[0], pool[0].shape[2], sinks, scoring, target)
 
 
 def merge(
@@ -147,13 +160,16 @@ def merge(
     decodes: Decodes,
     out: jax.ShapeDtypeStruct,
     page_size: int,
+    sinks: Float[Array, "heads"] | None,
     scoring: Scoring,
     target: Target,
 ) -> Float[Array, "tokens heads head"]:
     """Weigh the splits of each context by their share of its softmax. Splits that had no pages hold junk."""
     slots, kv_heads, splits, _, head_size = results.shape
 
-    def kernel(results_ref: Ref, totals_ref: Ref, lengths_ref: Ref, rows_ref: Ref, out_ref: Ref) -> None:
+    def kernel(
+        results_ref: Ref, totals_ref: Ref, lengths_ref: Ref, rows_ref: Ref, sinks_ref: Ref, out_ref: Ref
+    ) -> None:
         member, kv_head, slot = access.block_index(target, 3)
         split, (lane, inside) = jnp.arange(splits)[:, None], _lanes(head_size)
         # Nothing here waits for the length, so all four loads are in flight together.
@@ -162,14 +178,18 @@ def merge(
         totals = access.load(totals_ref, (slot, kv_head, split, member))
         start, end = share_of_pages(length, split, splits, page_size, scoring)
         totals = jnp.where(start < end, totals, MASKED)
-        weights = jnp.exp2(totals - totals.max(0)[None])
-        merged = (jnp.where(start < end, parts, 0.0) * weights).sum(0)[None] / weights.sum(0)[None]
+        peak = totals.max(0)[None]
+        weights = jnp.exp2(totals - peak)
+        total = weights.sum(0)[None]
+        if sinks_ref is not None:
+            total += jnp.exp2(access.load(sinks_ref, (kv_head * scoring.group + member,)) * LOG2_E - peak)
+        merged = (jnp.where(start < end, parts, 0.0) * weights).sum(0)[None] / total
         pl.when(length > 0)(
             lambda: access.store(out_ref, (token, kv_head * scoring.group + member, lane), merged, inside)
         )
 
     call = access.launch(kernel, "merge_splits", (scoring.group, kv_heads, slots), out, target, 4 if splits > 8 else 1)
-    return call(results, log_totals, decodes.lengths, decodes.rows)
+    return call(results, log_totals, decodes.lengths, decodes.rows, sinks)
 
 
 @partial(jax.jit, static_argnames=STATIC)
@@ -182,6 +202,7 @@ def prefill(
     page_table: Int[Array, "sequences max_pages"],
     *,
     slopes: Float[Array, "heads"] | None,
+    sinks: Float[Array, "heads"] | None = None,
     scoring: Scoring,
     tile: AttentionTile,
     target: Target,
@@ -197,7 +218,14 @@ def prefill(
     plan = jnp.stack([owners, offsets, query_starts[owners], counts[owners], context_lengths[owners]])[:, ::-1]
 
     def kernel(
-        _: Ref, queries_ref: Ref, pool_refs: Pool, plan_ref: Ref, table: Ref, slopes_ref: Ref, out_ref: Ref
+        _: Ref,
+        queries_ref: Ref,
+        pool_refs: Pool,
+        plan_ref: Ref,
+        table: Ref,
+        slopes_ref: Ref,
+        sinks_ref: Ref,
+        out_ref: Ref,
     ) -> None:
         kv_head = pl.program_id(0)
         sequence, offset, first_token, count, length = (access.load(plan_ref, (i, pl.program_id(1))) for i in range(5))
@@ -226,11 +254,12 @@ def prefill(
                 edge = lax.div(first, page_size)
                 softmax = lax.fori_loop(0, edge, partial(block.add_page, masked=False), softmax)
             softmax = lax.fori_loop(edge, lax.div(last, page_size) + 1, block.add_page, softmax)
+            softmax = softmax.with_sinks(sinks_ref, kv_head * group + member)
             access.store(out_ref, (row, kv_head * group + member[:, None], lane), softmax.result(), mask)
 
     like, grid = jax.ShapeDtypeStruct(out.shape, out.dtype), (kv_heads, tile_count)
     call = access.launch(kernel, "prefill_attention", grid, like, target, tile.warps, tile.stages, {0: 0})
-    return call(out, queries, pool, plan, page_table, slopes)
+    return call(out, queries, pool, plan, page_table, slopes, sinks)
 
 
 def _lanes(head_size: int) -> tuple[Int[Array, "1 lanes"], Mask]:

@@ -17,20 +17,25 @@ from pallasite.pallas_kernels.triton.access import Ref, below, both
 Pool = tuple[Array, Array, Array | None, Array | None]  # keys, values, and the scales of each if they are 8-bit
 
 
-@partial(jax.jit, static_argnames=("dtype", "target"))
+@partial(jax.jit, static_argnames=("heads", "dtype", "target"))
 def rotate_and_write(
     qkv: Float[Array, "parts tokens fused"],
-    rotation: tuple[Float[Array, "tokens half_head"], Float[Array, "tokens half_head"]] | None,
+    rotation: tuple[Float[Array, "tokens pairs"], Float[Array, "tokens pairs"]] | None,
     pool: Pool,
     positions: Int[Array, "tokens"],
     token_pages: Int[Array, "tokens"],
     *,
+    heads: int,
     dtype: Any,
     target: Target,
 ) -> tuple[Float[Array, "tokens kv_heads padded_group head"], Pool]:
-    """Also returns the rotated queries, each group padded with junk to the 8 rows that a TMA copy moves."""
+    """Also returns the rotated queries, each group padded with junk to the 8 rows that a TMA copy moves.
+
+    If `qkv` holds only the queries, the pool stays as it is.
+    """
     tokens, (_, kv_heads, page_size, head_size) = qkv.shape[1], pool[0].shape
-    heads, half = qkv.shape[2] // head_size - 2 * kv_heads, head_size // 2
+    fused_heads, half = qkv.shape[2] // head_size, head_size // 2
+    pairs = half if rotation is None else rotation[0].shape[1]
     group, tile, lanes = heads // kv_heads, min(pl.next_power_of_2(tokens), 16), pl.next_power_of_2(half)
 
     def kernel(_: Any, qkv_ref: Ref, angles: Any, positions_ref: Ref, pages_ref: Ref, out: Any, queries: Ref) -> None:
@@ -39,15 +44,18 @@ def rotate_and_write(
         token = (token_tile * tile + jnp.arange(tile))[:, None]
         lane, exists = jnp.arange(lanes)[None], below(token, tokens, tile)
         inside = both(exists, below(lane, half, lanes))
-        low, high = (
-            access.load_total(qkv_ref, (token, head * head_size + start + lane), inside) for start in (0, half)
-        )
+        # A lane holds two elements: a pair that turns together, or one from each half of those that stay.
+        elements = [lane, half + lane]
+        if pairs < half:
+            elements = [jnp.where(lane < pairs, lane, pairs + lane), jnp.where(lane < pairs, pairs + lane, half + lane)]
+        low, high = (access.load_total(qkv_ref, (token, head * head_size + element), inside) for element in elements)
         page = access.load(pages_ref, (token,), exists)
         slot = access.load(positions_ref, (token,), exists) & (page_size - 1)
         live = page >= 0 if exists is None else exists & (page >= 0)
         turned = [low, high]
         if angles is not None:
-            cos, sin = (access.load(ref, (token, lane), inside) for ref in angles)
+            cos, sin = (access.load(ref, (token, lane), both(exists, below(lane, pairs, lanes))) for ref in angles)
+            cos = jnp.where(lane < pairs, cos, 1.0)  # and a masked sine is zero
             turned = [low * cos - high * sin, high * cos + low * sin]
 
         def write(codes_ref: Ref, scales_ref: Ref, kv_head: Array, halves: list[Array]) -> None:
@@ -56,13 +64,13 @@ def rotate_and_write(
             if scales_ref is not None:
                 halves, scales = _encode(halves, codes_ref.dtype)
                 access.store(scales_ref, index, scales, live)
-            for start, part in zip((0, half), halves, strict=True):
-                access.store(codes_ref, (*index, start + lane), part, both(live, inside))
+            for element, part in zip(elements, halves, strict=True):
+                access.store(codes_ref, (*index, element), part, both(live, inside))
 
         @pl.when(head < heads)
         def store_query() -> None:
-            for start, part in zip((0, half), turned, strict=True):
-                access.store(queries, (token, lax.div(head, group), lax.rem(head, group), start + lane), part, inside)
+            for element, part in zip(elements, turned, strict=True):
+                access.store(queries, (token, lax.div(head, group), lax.rem(head, group), element), part, inside)
 
         pl.when((head >= heads) & (head < heads + kv_heads))(lambda: write(keys, key_scales, head - heads, turned))
         pl.when(head >= heads + kv_heads)(lambda: write(values, value_scales, head - heads - kv_heads, [low, high]))
@@ -70,7 +78,7 @@ def rotate_and_write(
     arrays = [array for array in pool if array is not None]
     queries = jax.ShapeDtypeStruct((tokens, kv_heads, pl.cdiv(group, 8) * 8, head_size), dtype)
     out = ([jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays], queries)
-    grid, aliases = (pl.cdiv(tokens, tile), heads + 2 * kv_heads), {i: i for i in range(len(arrays))}
+    grid, aliases = (pl.cdiv(tokens, tile), fused_heads), {i: i for i in range(len(arrays))}
     call = access.launch(kernel, "rotate_and_write", grid, out, target, min(tile, 4), aliases=aliases)
     written, rotated = call(arrays, qkv, rotation, positions, token_pages)
     key_scales, value_scales = written[2:] or (None, None)

@@ -53,17 +53,23 @@ def flat_batch(runs: Sequence[tuple[int, int]], tokens: int, page_size: int, max
 
 
 def attention_error(
-    ops: Ops, spec: AttentionSpec, cache_dtype: str, runs: Sequence[tuple[int, int]], tokens: int, rotary: bool = True
+    ops: Ops,
+    spec: AttentionSpec,
+    cache_dtype: str,
+    runs: Sequence[tuple[int, int]],
+    tokens: int,
+    rotary: bool = True,
+    rotary_share: float = 1.0,
 ) -> float:
     """The error of the output or of the pool, whichever is larger. Every slot that no token sees holds NaN."""
     rng = np.random.default_rng(len(runs))
     batch = flat_batch(runs, tokens, ops.page_size)
     pages = _filled_pages(rng, batch, runs, spec, cache_dtype, ops.page_size)
     live = sum(new for _, new in runs)
-    qkv = rng.standard_normal((2, tokens, (spec.heads + 2 * spec.kv_heads) * spec.head_size), np.float32) * 0.7
+    qkv = rng.standard_normal((2, tokens, spec.fused_heads * spec.head_size), np.float32) * 0.7
     qkv[:, live:] = np.nan
     # Quarter turns are exact, so both sides round a key to the same code and the pools can be compared.
-    angles = rng.integers(0, 4, (tokens, spec.head_size // 2)) * np.pi / 2
+    angles = rng.integers(0, 4, (tokens, int(spec.head_size * rotary_share) // 2)) * np.pi / 2
     turns: Any = np.round([np.cos(angles), np.sin(angles)]).astype(np.float32)
     rotation = Rotation(*turns) if rotary else None
     got, got_pages = jax.jit(ops.attention, static_argnums=4)(qkv, rotation, pages, batch, spec)

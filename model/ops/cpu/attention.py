@@ -32,6 +32,7 @@ def attention(
     pages: KVPages,
     batch: FlatBatch,
     spec: AttentionSpec,
+    sinks: Float[Array, "heads"] | None = None,
 ) -> tuple[Float[Array, "tokens heads*head"], KVPages]:
     attended, pool = kernels.attention(
         library,
@@ -40,6 +41,7 @@ def attention(
         cos=rotation.cos if rotation else None,
         sin=rotation.sin if rotation else None,
         slopes=spec.own_slopes(),
+        sinks=sinks,
         positions=batch.positions,
         token_pages=batch.token_pages,
         query_starts=batch.query_starts,

@@ -25,22 +25,37 @@ def attention(
     pages: KVPages,
     batch: FlatBatch,
     spec: AttentionSpec,
+    sinks: Float[Array, "heads"] | None = None,
 ) -> tuple[Float[Array, "tokens heads*head"], KVPages]:
     assert addressable(len(pages.keys), pages) == len(pages.keys), "the kernels cannot address a pool of this size"
     parts = qkv.reshape(-1, *qkv.shape[-2:])
     queries, pool = triton_cache.rotate_and_write(
-        parts, rotation, tuple(pages), batch.positions, batch.token_pages, dtype=kernels.dtype, target=kernels.target
+        parts,
+        rotation,
+        tuple(pages),
+        batch.positions,
+        batch.token_pages,
+        heads=spec.heads,
+        dtype=kernels.dtype,
+        target=kernels.target,
     )
     pages = KVPages(*pool)
     scoring = Scoring(spec.heads // spec.kv_heads, spec.scale, spec.window, spec.soft_cap)
-    options: Any = {"slopes": spec.own_slopes(), "scoring": scoring, "target": kernels.target}
+    options: Any = {"slopes": spec.own_slopes(), "sinks": sinks, "scoring": scoring, "target": kernels.target}
 
     backend, tile = _decode_rule(kernels, pages, spec)
     if backend == "mosaic":
         from pallasite.pallas_kernels.mosaic.attention import decode  # it needs a newer JAX than we do
 
         out = decode(
-            queries, pages.keys, pages.values, _decodes(batch), scoring=scoring, tile=tile, target=kernels.target
+            queries,
+            pages.keys,
+            pages.values,
+            _decodes(batch),
+            sinks=sinks,
+            scoring=scoring,
+            tile=tile,
+            target=kernels.target,
         )
     else:
         out = triton_attention.decode(queries, pool, _decodes(batch), tile=tile, **options)

@@ -31,39 +31,46 @@ def attention(
     batch: FlatBatch,
     spec: AttentionSpec,
     dtype: str,
+    sinks: Float[Array, "heads"] | None = None,
 ) -> tuple[Float[Array, "tokens heads*head"], KVPages]:
     queries, keys, values = split_heads(qkv, spec)
-    pages = write_pages(pages, rotate(keys, rotation), values, batch)
-    attended = attend(rotate(queries, rotation).astype(dtype), pages, batch, spec)
+    if not spec.borrows_cache:
+        pages = write_pages(pages, rotate(keys, rotation), values, batch)
+    attended = attend(rotate(queries, rotation).astype(dtype), pages, batch, spec, sinks)
     return attended.reshape(len(attended), -1), pages
 
 
 def rotate(x: Float[Array, "tokens heads head"], rotation: Rotation | None) -> Float[Array, "tokens heads head"]:
     if rotation is None:
         return x
-    low, high = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+    pairs = rotation.cos.shape[-1]
+    low, high, unturned = jnp.split(x.astype(jnp.float32), [pairs, 2 * pairs], axis=-1)
     cos, sin = rotation.cos[:, None], rotation.sin[:, None]
-    return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1).astype(x.dtype)
+    return jnp.concatenate([low * cos - high * sin, high * cos + low * sin, unturned], axis=-1).astype(x.dtype)
 
 
 def split_heads(qkv: Float[Array, "tokens fused"], spec: AttentionSpec) -> list[Float[Array, "tokens _heads head"]]:
-    """Queries, keys and values, from their fused projection."""
+    """Queries, keys and values, from their fused projection. A layer that borrows its cache has none of the last two."""
     return jnp.split(qkv.reshape(len(qkv), -1, spec.head_size), [spec.heads, spec.heads + spec.kv_heads], axis=1)
 
 
 def attend(
-    queries: Float[Array, "tokens heads head"], pages: KVPages, batch: FlatBatch, spec: AttentionSpec
+    queries: Float[Array, "tokens heads head"],
+    pages: KVPages,
+    batch: FlatBatch,
+    spec: AttentionSpec,
+    sinks: Float[Array, "heads"] | None = None,
 ) -> Float[Array, "tokens heads head"]:
     """Attend to pages that already hold this step's keys and values. Padding rows come out as zeros."""
     tokens = len(queries)
     lengths = jnp.diff(batch.query_starts)
     out = jnp.zeros_like(queries)
     if tokens <= DECODES_AT_ONCE:
-        return _attend_tiles(out, queries, pages, batch, spec, lengths, tile=1, at_once=tokens)
+        return _attend_tiles(out, queries, pages, batch, spec, sinks, lengths, tile=1, at_once=tokens)
     decodes = jnp.where(lengths == 1, 1, 0)
     prefills = jnp.where(lengths > 1, lengths, 0)
-    out = _attend_tiles(out, queries, pages, batch, spec, decodes, tile=1, at_once=DECODES_AT_ONCE)
-    return _attend_tiles(out, queries, pages, batch, spec, prefills, tile=min(tokens, PREFILL_TILE), at_once=1)
+    out = _attend_tiles(out, queries, pages, batch, spec, sinks, decodes, tile=1, at_once=DECODES_AT_ONCE)
+    return _attend_tiles(out, queries, pages, batch, spec, sinks, prefills, tile=min(tokens, PREFILL_TILE), at_once=1)
 
 
 def _attend_tiles(
@@ -72,6 +79,7 @@ def _attend_tiles(
     pages: KVPages,
     batch: FlatBatch,
     spec: AttentionSpec,
+    sinks: Float[Array, "heads"] | None,
     lengths: Int[Array, "sequences"],
     tile: int,
     at_once: int,
@@ -88,7 +96,7 @@ def _attend_tiles(
         rows = jnp.where(live, batch.query_starts[sequences, None] + offsets, len(queries))
         positions = batch.positions.at[rows].get(mode="clip")
         tile_queries = queries.at[rows].get(mode="clip")
-        attended = _online_softmax(tile_queries, positions, live, batch.page_table[sequences], pages, spec)
+        attended = _online_softmax(tile_queries, positions, live, batch.page_table[sequences], pages, spec, sinks)
         return out.at[rows].set(attended.astype(out.dtype), mode="drop")
 
     return lax.fori_loop(0, -(-tile_ends[-1] // at_once), fill, out)
@@ -101,6 +109,7 @@ def _online_softmax(
     table: Int[Array, "tiles max_pages"],
     pages: KVPages,
     spec: AttentionSpec,
+    sinks: Float[Array, "heads"] | None,
 ) -> Float[Array, "tiles rows heads head"]:
     tiles, rows = positions.shape
     page_size, dtype = pages.keys.shape[2], queries.dtype
@@ -139,6 +148,9 @@ def _online_softmax(
 
     shape = (tiles, spec.kv_heads, spec.heads // spec.kv_heads, rows)
     start = _RunningSoftmax(jnp.full(shape, MASKED), jnp.zeros(shape), jnp.zeros((*shape, spec.head_size)))
+    if sinks is not None:  # a sink is the score of a key whose value is zero
+        peak = jnp.broadcast_to(sinks.reshape(spec.kv_heads, -1, 1), shape)
+        start = start._replace(peak=peak, total=jnp.ones(shape))
     end = lax.fori_loop(0, block_count, add_block, start)
     return jnp.einsum("thgrd->trhgd", end.weighted / end.total[..., None]).reshape(queries.shape)
 

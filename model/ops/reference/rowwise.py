@@ -13,6 +13,7 @@ NONLINEARITIES: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
     "gelu": partial(jax.nn.gelu, approximate=False),
     "gelu_tanh": partial(jax.nn.gelu, approximate=True),
+    "sigmoid": jax.nn.sigmoid,
 }
 
 
