@@ -8,6 +8,7 @@ import numpy as np
 
 from pallasite.model.checkpoints.stored import Stored, join_outputs, stack_experts
 from pallasite.model.checkpoints.unread import report_unread
+from pallasite.model.config import ModelConfig
 from pallasite.model.errors import CheckpointError
 from pallasite.model.families.family import Family
 from pallasite.model.formats.matrix import Matrix
@@ -20,19 +21,28 @@ COMPARED_ROWS = 1024  # at a time, so that comparing two tables holds neither
 class Checkpoint:
     """Any matrix may be quantized, so rows are chosen with `Matrix.map_rows`, and columns never."""
 
-    def __init__(self, location: Path, tensors: Sequence[Stored], family: Family, tied: bool) -> None:
-        """`tied` is what config.json says of the embedding and the head."""
+    def __init__(self, location: Path, tensors: Sequence[Stored], family: Family, config: ModelConfig) -> None:
+        self._layers = config.layers
         self._location, self._family = location, family
         self.tensors = tensors  # also one whose name a later file has again
         self._by_key = {family.usual_name(stored.key): stored for stored in tensors}
         # As in transformers, either of a tied pair stands for both, and a pair that differs is not tied after all.
         tables = [table for name in (EMBEDDING, HEAD) if (table := self._find(self._keys(name)[0]))]
-        self.tied = tied and (len(tables) < 2 or _are_equal(*tables))
+        self.tied = config.head.tied and (len(tables) < 2 or _are_equal(*tables))
         self._tied_tables = tables if self.tied else []
 
     def read(self, name: Name, outputs: tuple[int, ...], inputs: int | None) -> Matrix:
-        if name.experts and inputs:
-            return self._experts(name, (name.experts, sum(outputs), inputs), outputs)
+        if name.layer is None or name.block not in self._family.stored_rows:
+            return self._as_stored(name, outputs, inputs)
+        rows = self._family.stored_rows[name.block](self._layers[name.layer])
+        tensor = self._as_stored(name, rows.sizes, inputs)
+        if inputs is None:
+            return Matrix.of(tensor.values[..., rows.order])
+        return tensor.map_rows(lambda array: array.take(rows.order, axis=-2))
+
+    def _as_stored(self, name: Name, outputs: tuple[int, ...], inputs: int | None) -> Matrix:
+        if name.experts:
+            return self._experts(name, name.experts, outputs, inputs)
         tensor = self._joined(name, outputs, inputs)
         if self._family.norm_offset and name.block.endswith("norm"):
             return Matrix.of(tensor.values.astype(np.float32) + self._family.norm_offset)
@@ -57,13 +67,18 @@ class Checkpoint:
         return [stored for expert in range(name.experts or 1) for stored in self._parts(name, expert)]
 
     def _stacked(self, name: Name) -> Stored | None:
-        return self._find(self._family.stacked_experts[name.block].format(name.layer))
+        key = self._family.stacked_experts[name.block].format(name.layer)
+        return self._find(key if name.part == "weight" else f"{key}_{name.part}")
 
-    def _experts(self, name: Name, shape: tuple[int, int, int], outputs: tuple[int, ...]) -> Matrix:
-        if stacked := self._stacked(name):
-            return stacked.load(shape)
-        count, _, inputs = shape
-        return stack_experts(count, lambda expert: self._joined(name, outputs, inputs, expert))
+    def _experts(self, name: Name, count: int, outputs: tuple[int, ...], inputs: int | None) -> Matrix:
+        stacked = self._stacked(name)
+        if not stacked:
+            return stack_experts(count, lambda expert: self._joined(name, outputs, inputs, expert))
+        if inputs is None:
+            return stacked.load((count, sum(outputs)))
+        if self._family.transposed_experts and not stacked.is_quantized:
+            return Matrix.of(stacked.load((count, inputs, sum(outputs))).values.swapaxes(1, 2))
+        return stacked.load((count, sum(outputs), inputs))
 
     def _joined(self, name: Name, outputs: tuple[int, ...], inputs: int | None, expert: int = 0) -> Matrix:
         stored = self._parts(name, expert)

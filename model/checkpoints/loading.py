@@ -25,6 +25,7 @@ from pallasite.model.decoder import Decoder, matrix_count
 from pallasite.model.errors import CheckpointError, OptionError
 from pallasite.model.families import family_of
 from pallasite.model.families.checkpoint_config import CheckpointConfig
+from pallasite.model.families.unknown_settings import refuse_unknown_settings
 from pallasite.model.formats.weight_format import FLOAT_FORMATS
 from pallasite.model.loaded import Model, Stage
 from pallasite.model.ops.choice import choose_ops, choose_types
@@ -73,6 +74,7 @@ class Blueprint:
             dtype, config = own.formats.dtype, saved.with_layers(config, own.origin.layers)
             source: Source = RandomWeights(dtype) if dummy else own
             return cls(folder, tokenizer_folder, snapshot, config, source, dtype, own.origin, own.formats.quantization)
+        refuse_unknown_settings(settings, family.unused_settings)
         local = Path(model).expanduser().is_dir()  # else the folder is a snapshot, named after its commit
         origin = saved.Origin(str(folder.resolve())) if local else saved.Origin(str(model), folder.name)
         if dummy:
@@ -80,7 +82,7 @@ class Blueprint:
             dtype = dtype if dtype in FLOAT_FORMATS else "bfloat16"
             return cls(folder, tokenizer_folder, snapshot, config, RandomWeights(dtype), dtype, origin)
         tensors = [tensor.as_stored() for tensor in list_tensors(folder)]
-        checkpoint = Checkpoint(folder, tensors, family, config.head.tied)
+        checkpoint = Checkpoint(folder, tensors, family, config)
         config = replace(config, head=replace(config.head, tied=checkpoint.tied))
         return cls(folder, tokenizer_folder, snapshot, config, checkpoint, float_type(tensors) or "bfloat16", origin)
 

@@ -1,7 +1,7 @@
 """Reading a checkpoint's config.json, with errors that name the setting."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn, TypeVar
 
 from pallasite.model.errors import CheckpointError
@@ -15,21 +15,30 @@ class CheckpointConfig:
 
     values: dict[str, Any]
     path: str = ""  # from the top of the file, such as "text_config."
+    asked: set[str] = field(default_factory=set, compare=False)  # by path; its sections and copies add to the same set
 
     def with_defaults(self, **defaults: object) -> "CheckpointConfig":
         """For settings that the file leaves out. An explicit null stays: it switches a window or a cap off."""
         return replace(self, values=defaults | self.values)
 
     def section(self, name: str) -> "CheckpointConfig":
-        return CheckpointConfig(self.get(name, {}), f"{self.path}{name}.")
+        return CheckpointConfig(self.get(name, {}), f"{self.path}{name}.", self.asked)
+
+    def with_values(self, **values: object) -> "CheckpointConfig":
+        """In place of what the file says."""
+        return replace(self, values=self.values | values)
+
+    def never_asked(self) -> list[str]:
+        return [name for name in self.values if self.path + name not in self.asked]
 
     def has(self, name: str) -> bool:
+        self.asked.add(self.path + name)
         return self.values.get(name) is not None
 
     def get(self, name: str, default: T) -> T:
-        value = self.values.get(name)
-        if value is None:
+        if not self.has(name):
             return default
+        value = self.values[name]
         if not isinstance(value, (int, float) if isinstance(default, float) else type(default)):
             self.refuse(name, f"it must be of type {type(default).__name__}")
         return value  # type: ignore[return-value]
@@ -54,7 +63,7 @@ class CheckpointConfig:
 
     def require(self, name: str, *supported: object) -> None:
         """Refuse a setting that would change the arithmetic in a way that Pallasite does not implement."""
-        if self.values.get(name) not in (None, *supported):
+        if self.has(name) and self.values[name] not in supported:
             choices = " or ".join(map(repr, supported))
             self.refuse(name, f"Pallasite runs only {choices}" if supported else "Pallasite lacks that setting")
 

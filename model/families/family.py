@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 
 from pallasite.model.config import ModelConfig
 from pallasite.model.families.checkpoint_config import CheckpointConfig
+from pallasite.model.families.stored_rows import StoredRows
 from pallasite.model.layers.experts import ExpertsConfig
+from pallasite.model.layers.layer import LayerConfig
 from pallasite.model.ops.reference import Activation
 
 FUNCTIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
@@ -21,12 +23,17 @@ class Family:
     transposed_layers: bool = False  # the layers' matrices are stored as [inputs, outputs]
     # The tensors that hold all of a layer's experts, in checkpoints that have no module for each.
     stacked_experts: Mapping[str, str] = field(default_factory=dict)
+    transposed_experts: bool = False  # those are stored as [experts, inputs, outputs]
     synonyms: Mapping[str, str] = field(default_factory=dict)  # a piece of a stored name, to what is written above
     norm_offset: float = 0.0  # a norm's scale is this plus what is stored
     buffers: tuple[str, ...] = ()  # the ends of stored names that hold no weights, such as a causal mask
     # Parts that are never loaded, such as a "vision tower", to pieces of their tensors' names. `{}` is the number of
     # layers, which is where some families keep a multi-token head.
     skipped_parts: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # For blocks whose outputs are stored in another order, such as q, k and v head by head.
+    stored_rows: Mapping[str, Callable[[LayerConfig], StoredRows]] = field(default_factory=dict)
+    # Settings of published configs that change nothing, though their names say otherwise; see unknown_settings.py.
+    unused_settings: tuple[str, ...] = ()
 
     def usual_name(self, key: str) -> str:
         for other, usual in self.synonyms.items():

@@ -29,7 +29,7 @@ def read_gemma3(settings: CheckpointConfig) -> ModelConfig:
     # Windowed layers have a base of their own, and `rope_scaling` is not for them.
     local = {"rope_theta": settings.number("rope_local_base_freq", 10_000), "rope_scaling": None}
     head_size = config.attention_specs[0].head_size  # every layer has the same
-    rotary = read_rotary(replace(settings, values=settings.values | local), head_size, "sliding_attention")
+    rotary = read_rotary(settings.with_values(**local), head_size, "sliding_attention")
     if "sliding_window" in settings.values:
         settings.size("sliding_window")  # with a null, the layers below could not be told apart
     config = map_attention(config, lambda each: replace(each, rotary=rotary) if each.spec.window else each)
@@ -63,6 +63,7 @@ GEMMA2 = replace(
     llama.LLAMA,
     read_config=read_gemma2,
     norm_offset=1.0,
+    unused_settings=("sliding_window_size",),
     modules={
         **llama.LLAMA.modules,
         "attention_out_norm": ("layers.{}.post_attention_layernorm",),

@@ -44,7 +44,8 @@ def read_attention(settings: CheckpointConfig, layer_type: str, partial_rotary: 
         settings.refuse("num_key_value_heads", f"it must divide the {heads} heads")
     if head_size % 2:
         settings.refuse("head_dim", f"rotary positions need heads of an even size, not {head_size}")
-    window = settings.optional_size("sliding_window") if layer_type == "sliding_attention" else None
+    has_window = settings.has("sliding_window") and layer_type == "sliding_attention"
+    window = settings.size("sliding_window") if has_window else None
     spec = AttentionSpec(heads, kv_heads, head_size, head_size**-0.5, window)
     bias = settings.get("attention_bias", False)
     return AttentionConfig(

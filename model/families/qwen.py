@@ -37,10 +37,10 @@ def _read_shared(settings: CheckpointConfig, first_windowed: int) -> ModelConfig
     settings.require("dual_chunk_attention_config")  # the models with a context of a million tokens
     settings = settings.with_defaults(num_key_value_heads=32, max_position_embeddings=32_768, sliding_window=4096)
     if not settings.get("use_sliding_window", False):  # published configs state a window that they do not use
-        settings = replace(settings, values=settings.values | {"sliding_window": None})
+        settings = settings.with_values(sliding_window=None)
     return llama.read_config(settings, is_windowed=lambda index: index >= first_windowed)
 
 
 QWEN2 = replace(llama.LLAMA, read_config=read_qwen2)
-QWEN3 = replace(llama.LLAMA, read_config=read_qwen3)
-QWEN3_MOE = replace(llama.LLAMA, read_config=read_qwen3_moe)
+QWEN3 = replace(llama.LLAMA, read_config=read_qwen3, unused_settings=("use_qk_norm",))
+QWEN3_MOE = replace(QWEN3, read_config=read_qwen3_moe)

@@ -50,7 +50,7 @@ def rotate(x: Float[Array, "tokens heads head"], rotation: Rotation | None) -> F
 
 
 def split_heads(qkv: Float[Array, "tokens fused"], spec: AttentionSpec) -> list[Float[Array, "tokens _heads head"]]:
-    """Queries, keys and values, from their fused projection. A layer that borrows its cache has none of the last two."""
+    """Queries, keys and values, from their fused projection. A layer that borrows its cache has only queries."""
     return jnp.split(qkv.reshape(len(qkv), -1, spec.head_size), [spec.heads, spec.heads + spec.kv_heads], axis=1)
 
 

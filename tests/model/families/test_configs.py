@@ -8,11 +8,15 @@ from fixtures import cases
 from pallasite.model.errors import CheckpointError
 from pallasite.model.families import FAMILIES, family_of
 from pallasite.model.families.checkpoint_config import CheckpointConfig
+from pallasite.model.families.unknown_settings import refuse_unknown_settings
 
 
 def read(values):
     settings = CheckpointConfig(values)
-    return family_of(settings).read_config(settings)
+    family = family_of(settings)
+    config = family.read_config(settings)
+    refuse_unknown_settings(settings, family.unused_settings)
+    return config
 
 
 def windows(values):
@@ -62,8 +66,25 @@ def test_yarn_added_by_hand_lengthens_the_context_and_keeps_the_base():
     assert config.context_length == 2048
 
 
+@pytest.mark.parametrize(
+    ("name", "harmless"),
+    [
+        ("llama3", {"pretraining_tp": 2, "attention_dropout": 0.1, "_flash_attn_2_enabled": True, "top_k": 50}),
+        ("llama3", {"unsloth_version": "2025.1", "clip_qkv": None, "logit_scale": 1.0, "use_mrope": False}),
+        ("mixtral", {"router_aux_loss_coef": 0.02, "router_jitter_noise": 0.01, "output_router_logits": True}),
+        ("qwen3_moe", {"use_qk_norm": True, "shared_expert_intermediate_size": 0, "max_window_layers": 62}),
+        ("gemma2", {"sliding_window_size": 4096, "cache_implementation": "hybrid", "_sliding_window_pattern": 2}),
+        ("gpt2", {"attn_pdrop": 0.1, "summary_activation": "tanh", "reorder_and_upcast_attn": True, "n_ctx": 1024}),
+    ],
+)
+def test_settings_for_training_and_for_other_tools_change_nothing(name, harmless):
+    assert read(cases.CASES[name] | harmless) == read(cases.CASES[name])
+
+
 def test_only_gemma_needs_more_range_than_float16():
-    assert {name for name in cases.FAMILIES if read(cases.CASES[name]).overflows_float16} == {"gemma2", "gemma3"}
+    assert {name for name in cases.FAMILIES if read(cases.CASES[name]).overflows_float16} == {
+        name for name in cases.FAMILIES if name.startswith("gemma")
+    }
 
 
 @pytest.mark.parametrize(
@@ -71,6 +92,10 @@ def test_only_gemma_needs_more_range_than_float16():
     [
         ("llama3", {"model_type": "bloom"}, "model_type='bloom'; Pallasite runs "),
         ("llama3", {"architectures": ["LlamaForSequenceClassification"]}, "architectures="),
+        ("llama3", {"attn_logit_softcapping": 30.0}, "attn_logit_softcapping=30.0; Pallasite does not know"),
+        ("llama3", {"scale_emb": 12}, "scale_emb=12"),
+        ("mistral", {"use_qk_norm": True}, "use_qk_norm=True"),
+        ("gemma3", {"text_config": {"residual_multiplier": 0.2}}, "text_config.residual_multiplier=0.2"),
         ("llama3", {"is_causal": False}, "is_causal=False"),
         ("llama3", {"hidden_act": "relu2"}, "hidden_act='relu2'"),
         ("llama3", {"rms_norm_eps": float("nan")}, "rms_norm_eps=nan"),
