@@ -23,7 +23,7 @@ from pallasite.sharding.axes import Axis
 Tap = Callable[[int, Stream], Stream]  # sees, and may change, the residual stream after that many layers
 
 # Layers are unrolled, since a scan would copy each one's weights out of a stack. Like layers are traced once.
-_run_layer = jax.jit(Layer.__call__, static_argnums=1)
+compiled_layer = jax.jit(Layer.__call__, static_argnums=1)
 
 
 class Decoder(nnx.Module):
@@ -56,10 +56,12 @@ class Decoder(nnx.Module):
         pool: Sequence[KVPages],
         batches: Sequence[FlatBatch],
         tap: Tap | None = None,
+        run_layer: Callable[..., Any] = compiled_layer,
     ) -> tuple[Stream, list[KVPages]]:
         """From token ids, or the stage before, to the last layer's output and the pool with the new keys and values.
 
         There is a batch for each of the config's `layer_groups`. They differ only in their pages.
+        `run_layer` calls a layer, with the arguments of `Layer.__call__`; training rematerializes it.
         """
         pool = list(pool)
         positions = batches[0].positions
@@ -74,7 +76,7 @@ class Decoder(nnx.Module):
                 update = jnp.zeros_like(x)
             with jax.named_scope(f"layer_{index}"):
                 cache, batch = pool[place.array], batches[place.group]
-                x, update, pool[place.array] = _run_layer(layer, ops, x, update, rotations[rotary], cache, batch)
+                x, update, pool[place.array] = run_layer(layer, ops, x, update, rotations[rotary], cache, batch)
         x += total(update)
         if tap and self.final_norm:  # any other stage's output is tapped by the next, before its first layer
             x = tap(self.span.stop, x)

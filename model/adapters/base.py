@@ -89,8 +89,16 @@ class AdapterBase:
 
     def check(self, adapter: LoRAAdapter) -> None:
         """Refuses an adapter in memory that was made for another model, or whose training has diverged."""
+        self.check_shapes(adapter)
         for name, terms in adapter.terms.items():
-            label = name.block + ("" if name.layer is None else f" of layer {name.layer}")
+            if not all(np.isfinite(array).all() for array in jax.tree.leaves(terms)):
+                raise OptionError(
+                    f"the adapter's term for {_label(name)} holds NaN or infinity; lower the learning rate"
+                )
+
+    def check_shapes(self, adapter: LoRAAdapter) -> None:
+        for name, terms in adapter.terms.items():
+            label = _label(name)
             if name not in self.matrices:
                 raise OptionError(f"the adapter changes {label}, which {self.model} lacks; it is for another base")
             *experts, outputs, inputs = self.matrices[name].shape(name.experts)
@@ -102,5 +110,7 @@ class AdapterBase:
                         f"the adapter's term for {label} has the shapes {term.a.shape} and {term.b.shape}, but that "
                         f"matrix of {self.model} is {outputs} by {inputs}; the adapter is for another base"
                     )
-            if not all(np.isfinite(array).all() for array in jax.tree.leaves(terms)):
-                raise OptionError(f"the adapter's term for {label} holds NaN or infinity; lower the learning rate")
+
+
+def _label(name: Name) -> str:
+    return name.block + ("" if name.layer is None else f" of layer {name.layer}")

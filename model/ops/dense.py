@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from pallasite.model.ops.attention_types import AttentionSpec, KVPages, Rotation
 from pallasite.model.ops.batch import FlatBatch
@@ -29,8 +29,10 @@ class DenseOps(Ops):
         batch: FlatBatch,
         spec: AttentionSpec,
     ) -> tuple[Float[Array, "tokens heads*head"], KVPages]:
-        windows = jax.tree.map(lambda part: part.reshape(-1, self.length, part.shape[-1]), (total(qkv), rotation))
-        return jax.lax.map(lambda window: _attend(window[0], window[1], spec), windows).reshape(len(qkv), -1), pages
+        """A window may hold several texts end to end: no token sees further back than its own position."""
+        rows = total(qkv), rotation, batch.positions[:, None]
+        windows = jax.tree.map(lambda part: part.reshape(-1, self.length, part.shape[-1]), rows)
+        return jax.lax.map(lambda window: _attend(*window, spec=spec), windows).reshape(len(qkv), -1), pages
 
     def convolve(
         self,
@@ -70,12 +72,12 @@ def _scan(step: Recurrence, state: Float[Array, "*shape"], rows: Any, length: in
 
 
 def _attend(
-    qkv: Float[Array, "length fused"], rotation: Rotation | None, spec: AttentionSpec
+    qkv: Float[Array, "length fused"], rotation: Rotation | None, positions: Int[Array, "length 1"], spec: AttentionSpec
 ) -> Float[Array, "length heads*head"]:
     queries, keys, values = split_heads(qkv, spec)
     grouped = rotate(queries, rotation).reshape(len(qkv), spec.kv_heads, -1, spec.head_size)
     distances = jnp.arange(len(qkv)) - jnp.arange(len(qkv))[:, None]
     scores = adjust_scores(jnp.einsum("rhgd,khd->hgrk", grouped, rotate(keys, rotation)), distances, spec)
-    visible = (distances <= 0) & (distances > -(spec.window or len(qkv)))
+    visible = (distances <= 0) & (distances >= -positions) & (distances > -(spec.window or len(qkv)))
     weights = jax.nn.softmax(jnp.where(visible, scores, MASKED))
     return jnp.einsum("hgrk,khd->rhgd", weights, values).reshape(len(qkv), -1)

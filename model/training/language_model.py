@@ -1,6 +1,6 @@
 """The one differentiable model: the engine's own blocks as an ordinary Flax module, with no cache."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -9,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from pallasite.model.config import ModelConfig
-from pallasite.model.decoder import Decoder
+from pallasite.model.decoder import Decoder, compiled_layer
 from pallasite.model.errors import OptionError
 from pallasite.model.formats.matrix import Matrix
 from pallasite.model.layers.cache import FixedState
@@ -43,12 +43,20 @@ class LanguageModel(nnx.Module):
         hidden = self.run_layers(DifferentiableOps(length=length), token_ids)
         return self.unembed(hidden.reshape(*token_ids.shape, -1))
 
-    def run_layers(self, ops: Ops, token_ids: Int[Any, "batch tokens"]) -> Float[Array, "batch*tokens width"]:
+    def run_layers(
+        self,
+        ops: Ops,
+        token_ids: Int[Any, "batch tokens"],
+        positions: Int[Any, "batch tokens"] | None = None,
+        run_layer: Callable[..., Any] = compiled_layer,
+    ) -> Float[Array, "batch*tokens width"]:
         """The last layer's output, from ops that attend within each row and so need no cache."""
         decoder = self._decoder_of_values()
+        if positions is None:
+            positions = jnp.arange(token_ids.size) % token_ids.shape[1]
         no_cache: Any = None
         batch = FlatBatch(
-            positions=jnp.arange(token_ids.size) % token_ids.shape[1],
+            positions=jnp.asarray(positions.ravel()),
             query_starts=jnp.array([0, token_ids.size]),
             sequence_ids=no_cache,
             token_pages=no_cache,
@@ -58,7 +66,7 @@ class LanguageModel(nnx.Module):
         caches = decoder.pool_layout.arrays
         pool = [cache.new_slots(ops, 0) if isinstance(cache, FixedState) else no_cache for cache in caches]
         batches = [batch] * len(decoder.config.layer_groups.windows)
-        hidden, _ = decoder(ops, jnp.asarray(token_ids.ravel()), pool, batches)
+        hidden, _ = decoder(ops, jnp.asarray(token_ids.ravel()), pool, batches, run_layer=run_layer)
         return hidden
 
     def unembed(self, hidden: Float[Array, "*rows width"]) -> Float[Array, "*rows vocab"]:
