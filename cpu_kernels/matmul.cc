@@ -1,54 +1,12 @@
 // y = x @ weights.T, from one row to a whole prefill, straight from the packed weights.
 #include "matmul.h"
 
-#include "threads.h"
-#include "vector_math.h"
+#include "matmul_loop.h"
 
 namespace pallasite {
 namespace {
 
-constexpr int64_t kInputBlockBytes = 384 << 10;  // a block of prepared rows stays in the L2 cache
-
-// Fetches the weights that come next, a little for each group, so that memory never rests while tiles compute.
-// It walks each window of addresses as several streams at once: one stream leaves a core a fifth short of its
-// bandwidth.
-class Prefetcher {
- public:
-  static constexpr uintptr_t kWindow = 32 << 10, kStreams = 8, kBurst = kStreams * kCacheLine;
-
-  Prefetcher(const char* from, const char* end, int64_t bytes_per_group)
-      : next_(uintptr_t(from) / kBurst * kBurst),
-        due_(next_),
-        end_(round_up(uintptr_t(end), kWindow)),
-        step_(bytes_per_group) {}
-
-  INLINE void advance() {
-    for (due_ = std::min(due_ + step_, end_); next_ < due_; next_ += kBurst) {
-      const char* line = reinterpret_cast<const char*>(next_ / kWindow * kWindow + next_ % kWindow / kStreams);
-      UNROLLED_FOR (uintptr_t stream = 0; stream < kStreams; stream++)
-        __builtin_prefetch(line + stream * (kWindow / kStreams));
-    }
-  }
-
- private:
-  uintptr_t next_, due_, end_, step_;
-};
-
-struct Panel {
-  const char* scales;
-  const uint8_t* zeros;
-  const char* codes;
-};
-
 // ---- Float weights: each output is one chain of multiply-adds over the inputs, in order.
-
-struct FloatGroup {
-  float values[kGroup];
-
-  INLINE void fill(const float* x, int64_t count) {
-    for (int at = 0; at < kGroup; at += kLanes) write(values + at, load_first(x + at, count - at));
-  }
-};
 
 struct Bfloat16Pair {
   int32_t bits;
@@ -71,7 +29,7 @@ INLINE void add_word(Tile<Rows>& tile, const float* x, const Word* words) {
 template <class Word, int InputsPerWord = 1>
 struct FloatKernel {
   using Group = FloatGroup;
-  static constexpr int kRows = kTileRows, kGroupBytes = kGroup / InputsPerWord * kPanel * sizeof(Word);
+  static constexpr int kRows = kTileRows;
 
   template <int Rows>
   NOINLINE static void multiply_rows(const Group* x, int64_t groups, const Word* words, Prefetcher& shared,
@@ -104,7 +62,7 @@ struct RoundedGroup {
   float zero_weight;  // what one step of an int4 zero point adds to the group's product
   int32_t minus_128_sums;
 
-  INLINE void fill(const float* x, int64_t count) {
+  INLINE void fill(const float* x, int64_t count, const Scheme&) {
     Ints largest{};
     for (int at = 0; at < kGroup; at += kLanes) {
       const Floats inputs = load_first(x + at, count - at);
@@ -169,7 +127,7 @@ struct Int4Block {
 template <class Block>
 struct IntegerKernel {
   using Group = typename Block::Group;
-  static constexpr int kRows = 64, kGroupBytes = Block::kBytes, kSteps = Group::kSteps;
+  static constexpr int kRows = 64, kSteps = Group::kSteps;
 
   template <int Rows, class WeightsOf>
   static INLINE void add_rows(const Block& block, WeightsOf weights, const Group* x, float* sums) {
@@ -227,63 +185,6 @@ struct IntegerKernel {
   }
 };
 
-// ---- The loop over rows and panels that all formats share.
-
-void store_outputs(const float* sums, int rows, int64_t panel, const PackedMatrix& weights, const float* bias,
-                   float* y) {
-  const float* scales = reinterpret_cast<const float*>(weights.panels + panel * weights.panel_bytes);
-  const bool scaled = weights.format == WeightFormat::kInt8 || weights.format == WeightFormat::kFp8;
-  for (int side = 0; side < 2; side++) {
-    const int64_t first = panel * kPanel + side * kLanes, count = weights.outputs - first;
-    Floats scale = scaled ? load(scales + side * kLanes) : splat(1.f);
-    if (weights.format == WeightFormat::kFp8) scale *= kFp8Scale;
-    const Floats shift = bias ? load_first(bias + first, count) : Floats{};
-    for (int row = 0; row < rows; row++) {
-      store_first(y + row * weights.outputs + first, fma(load(sums + row * kPanel + side * kLanes), scale, shift),
-                  count);
-    }
-  }
-}
-
-template <class Kernel>
-void matmul_with(const float* x, int64_t rows, const PackedMatrix& weights, const float* bias, float* y) {
-  using Group = typename Kernel::Group;
-  const int64_t groups = divide_up(weights.inputs, kGroup), panels = divide_up(weights.outputs, kPanel);
-  const int64_t tiles = divide_up(rows, Kernel::kRows), tile_rows = divide_up(rows, tiles);
-  const auto rows_in = [&](int64_t tile) { return int(std::min(tile_rows, rows - tile * tile_rows)); };
-
-  // Laid out as [tile, group, row], in the order that the kernels read.
-  static thread_local Scratch<Group> scratch;
-  Group* prepared = scratch.take(rows * groups);
-  parallel_rows(rows, weights.inputs, [&](int64_t row) {
-    const int64_t tile = row / tile_rows;
-    Group* to = prepared + tile * tile_rows * groups + row % tile_rows;
-    for (int64_t at = 0; at < weights.inputs; at += kGroup, to += rows_in(tile)) {
-      to->fill(x + row * weights.inputs + at, weights.inputs - at);
-    }
-  });
-
-  const int64_t blocks = std::min(tiles, divide_up(rows * groups * sizeof(Group), kInputBlockBytes));
-  const int64_t panel_bytes = weights.panel_bytes, bytes_per_group = divide_up(panel_bytes, groups);
-  parallel_for(blocks * panels, [&](int64_t task) {
-    const int64_t block = task / panels, index = task % panels;
-    const int64_t first_tile = tiles * block / blocks, end_tile = tiles * (block + 1) / blocks,
-                  passes = end_tile - first_tile;
-    const char* start = weights.panels + index * panel_bytes;
-    const Panel panel{start, reinterpret_cast<const uint8_t*>(start) + groups * kPanel * sizeof(Half),
-                      start + panel_bytes - groups * Kernel::kGroupBytes};
-    // Past this thread's stretch lie weights that another thread has already read.
-    const char* end = start + (stretch_end(task, blocks * panels) - task) * panel_bytes;
-    Prefetcher prefetcher(panel.codes + Prefetcher::kWindow + (passes > 1 ? panel_bytes : 0), end,
-                          bytes_per_group / passes);
-    alignas(kCacheLine) float sums[Kernel::kRows * kPanel];
-    for (int64_t tile = first_tile; tile < end_tile; tile++) {
-      Kernel::multiply(prepared + tile * tile_rows * groups, rows_in(tile), groups, panel, prefetcher, sums);
-      store_outputs(sums, rows_in(tile), index, weights, bias, y + tile * tile_rows * weights.outputs);
-    }
-  });
-}
-
 }  // namespace
 
 void matmul(const float* x, int64_t rows, const PackedMatrix& weights, const float* bias, float* y) {
@@ -301,6 +202,12 @@ void matmul(const float* x, int64_t rows, const PackedMatrix& weights, const flo
       return matmul_with<IntegerKernel<Int8Block>>(x, rows, weights, bias, y);
     case WeightFormat::kInt4:
       return matmul_with<IntegerKernel<Int4Block>>(x, rows, weights, bias, y);
+    case WeightFormat::kScaledIntegers:
+    case WeightFormat::kScaledIntegerLevels:
+      return matmul_scaled_integers(x, rows, weights, bias, y);
+    case WeightFormat::kScaledFp8:
+    case WeightFormat::kScaledFloatLevels:
+      return matmul_scaled_floats(x, rows, weights, bias, y);
   }
 }
 

@@ -56,6 +56,10 @@ class Layout:
     def panel_bytes(self) -> int:
         return max(span.stop for span in self._spans.values())
 
+    def start(self, name: str) -> int:
+        """Where a part begins in its panel. One that is absent begins at zero."""
+        return self._spans[name].start if name in self.parts else 0
+
     def pack(
         self, arrays: Mapping[str, Shaped[np.ndarray, "*experts outputs items"]], arena: Arena
     ) -> UInt8[np.ndarray, "*experts panels bytes"]:

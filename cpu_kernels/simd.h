@@ -18,11 +18,14 @@
 namespace pallasite {
 
 #if defined(PALLASITE_AVX512)
-constexpr int kLanes = 16, kRegisters = 32, kTileRows = 12, kDotRows = 4;
+constexpr int kLanes = 16, kRegisters = 32, kTileRows = 12, kDotRows = 4, kScaledRows = 6;
+constexpr bool kFusesMultiplyAdd = true, kSumsNibblesApart = false;
 #elif defined(PALLASITE_AVX2)
-constexpr int kLanes = 8, kRegisters = 16, kTileRows = 6, kDotRows = 4;
+constexpr int kLanes = 8, kRegisters = 16, kTileRows = 6, kDotRows = 4, kScaledRows = 4;
+constexpr bool kFusesMultiplyAdd = true, kSumsNibblesApart = true;
 #else
-constexpr int kLanes = 4, kRegisters = 32, kTileRows = 6, kDotRows = 2;
+constexpr int kLanes = 4, kRegisters = 32, kTileRows = 6, kDotRows = 2, kScaledRows = 2;
+constexpr bool kFusesMultiplyAdd = false, kSumsNibblesApart = false;
 #endif
 constexpr int kPanel = 2 * kLanes;  // outputs that a tile of kTileRows rows keeps in registers
 constexpr int kCacheLine = 64;
@@ -97,6 +100,9 @@ INLINE void store_first(float* to, Floats x, int64_t count) {
 //   add_dot_* adds to each lane the dot product of its four bytes with the four bytes of x.
 //   Nibble sums end with finish_dot_u4; byte sums begin with start_dot_i8, on weights from prepare_i8.
 //   The inputs of a byte sum are scaled so that reach_i8 of them fits in a byte, as they themselves do.
+//   prepare_i8 adds kByteBias to each byte.
+//   look_up_bytes replaces each byte, below 16, by its entry in a table that every sixteen bytes repeat.
+//   look_up_floats gives the entry, in a table of sixteen, of each lane's lowest four bits.
 constexpr float kFp8Scale = 256;
 
 #if defined(PALLASITE_AVX512)
@@ -119,6 +125,11 @@ INLINE Ints finish_dot_u4(Ints sum) { return sum; }
 INLINE Ints prepare_i8(Ints w) { return w ^ int32_t(0x80808080); }
 INLINE Ints start_dot_i8(int32_t minus_128_sums) { return splat(minus_128_sums); }
 INLINE Ints add_dot_i8(Ints sum, Ints w, Ints x) { return add_dot_u4(sum, w, x); }
+constexpr int kByteBias = 128;
+INLINE Ints look_up_bytes(Ints table, Ints codes) { return (Ints)_mm512_shuffle_epi8((__m512i)table, (__m512i)codes); }
+INLINE Floats look_up_floats(const float* table, Ints codes) {
+  return _mm512_permutexvar_ps((__m512i)codes, load(table));
+}
 
 #elif defined(PALLASITE_AVX2)
 
@@ -147,6 +158,12 @@ INLINE Floats reach_i8(Floats x) { return x + _mm256_permute_ps(x, _MM_SHUFFLE(2
 INLINE Bytes to_bytes(Ints x) {
   const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
   return (Bytes)_mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts));
+}
+constexpr int kByteBias = 128;
+INLINE Ints look_up_bytes(Ints table, Ints codes) { return (Ints)_mm256_shuffle_epi8((__m256i)table, (__m256i)codes); }
+INLINE Floats look_up_floats(const float* table, Ints codes) {
+  const Floats low = _mm256_permutevar8x32_ps(load(table), (__m256i)codes);
+  return _mm256_blendv_ps(low, _mm256_permutevar8x32_ps(load(table + 8), (__m256i)codes), (Floats)(codes << 28));
 }
 
 #else
@@ -190,6 +207,16 @@ INLINE Ints add_dot_u4(Ints sum, Ints w, Ints x) { return add_dot_i8(sum, w, x);
 INLINE Ints finish_dot_u4(Ints sum) { return sum; }
 INLINE Ints prepare_i8(Ints w) { return w; }
 INLINE Ints start_dot_i8(int32_t) { return Ints{}; }
+constexpr int kByteBias = 0;
+INLINE Ints look_up_bytes(Ints table, Ints codes) {
+  using AllBytes = VectorOf<uint8_t, sizeof(Ints)>::Type;
+  AllBytes found{};
+  UNROLLED_FOR (size_t at = 0; at < sizeof(Ints); at++) found[at] = ((AllBytes)table)[((AllBytes)codes)[at]];
+  return (Ints)found;
+}
+INLINE Floats look_up_floats(const float* table, Ints codes) {
+  return Floats{table[codes[0] & 15], table[codes[1] & 15], table[codes[2] & 15], table[codes[3] & 15]};
+}
 
 #endif
 

@@ -1,6 +1,6 @@
 """The kernels of matmul.h."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,21 +12,58 @@ from pallasite.cpu_kernels.library import Library
 INPUT_GROUP = 32  # the codes of a row are padded to a multiple of so many inputs
 
 
-class KernelFormat(NamedTuple):
-    """How the kernel for one weight format is asked for, and how it wants its codes."""
+class Kernel(NamedTuple):
+    """How a kernel is asked for, and how it wants its codes."""
 
     number: int  # in matmul.h's `WeightFormat`
     word_bytes: int  # of one output's codes, which a lane loads at once
 
 
-KERNEL_FORMATS = {
-    "float32": KernelFormat(number=0, word_bytes=4),
-    "bfloat16": KernelFormat(number=1, word_bytes=4),
-    "float16": KernelFormat(number=2, word_bytes=2),
-    "int8": KernelFormat(number=3, word_bytes=4),
-    "int4": KernelFormat(number=4, word_bytes=4),
-    "fp8": KernelFormat(number=5, word_bytes=1),
+KERNELS_OF_ONE_FORMAT = {
+    "float32": Kernel(number=0, word_bytes=4),
+    "bfloat16": Kernel(number=1, word_bytes=4),
+    "float16": Kernel(number=2, word_bytes=2),
+    "int8": Kernel(number=3, word_bytes=4),
+    "int4": Kernel(number=4, word_bytes=4),
+    "fp8": Kernel(number=5, word_bytes=1),
 }
+SCALED_INTEGERS = Kernel(number=6, word_bytes=4)
+SCALED_INTEGER_LEVELS = Kernel(number=7, word_bytes=4)
+SCALED_FP8 = Kernel(number=8, word_bytes=1)
+SCALED_FLOAT_LEVELS = Kernel(number=9, word_bytes=4)
+
+NUMBER_TYPES = (None, "float32", "bfloat16", "float16", "int8", "uint8", "e4m3", "e8m0")  # as matmul.h's `NumberType`
+WHOLE_ROW = 1 << 30  # as the size of a group or a block
+
+
+class Scheme(NamedTuple):
+    """See matmul.h."""
+
+    zeros_at: int
+    block_scales_at: int
+    block_zeros_at: int
+    codes_at: int
+    code_bits: int
+    center: int
+    group_size: int
+    block_size: int
+    scale_type: int
+    zero_type: int
+    block_type: int
+    zeros_are_minimums: bool
+    step: float
+
+
+class KernelFormat(NamedTuple):
+    kernel: Kernel
+    scheme: Scheme
+    levels: tuple[float, ...]
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        types: dict[type, Any] = {int: np.int32, bool: np.bool_, float: np.float32}
+        scheme = {name: types[type(value)](value) for name, value in self.scheme._asdict().items()}
+        return {"format": np.int32(self.kernel.number), "scheme": scheme, "levels": np.array(self.levels, np.float32)}
 
 
 def matmul(
@@ -39,7 +76,7 @@ def matmul(
     outputs: int,
 ) -> Float[Array, "rows outputs"]:
     call = jax.ffi.ffi_call(library.target("matmul"), floats(len(x), outputs))
-    return call(x, live_rows, panels, optional(bias), format=np.int32(format.number))
+    return call(x, live_rows, panels, optional(bias), **format.attributes)
 
 
 def grouped_matmul(
@@ -51,4 +88,4 @@ def grouped_matmul(
     outputs: int,
 ) -> Float[Array, "rows outputs"]:
     call = jax.ffi.ffi_call(library.target("grouped_matmul"), floats(len(x), outputs))
-    return call(x, group_sizes, panels, format=np.int32(format.number))
+    return call(x, group_sizes, panels, **format.attributes)

@@ -22,10 +22,8 @@ def decode_rows(arrays: Mapping[str, Array], format: WeightFormat) -> Float[Arra
 
 def decode(codes: Shaped[Array, "*shape"], scales: Array, zeros: Array | None, format: WeightFormat) -> Array:
     """The float32 weight of each code. Scales and offsets broadcast against the codes."""
-    if format.levels:
-        steps = jnp.array(format.levels, jnp.float32)[codes]
-    else:
-        steps = codes.astype(jnp.float32) - format.center
+    levels = jnp.array(format.levels, jnp.float32)[codes] if format.levels else codes.astype(jnp.float32)
+    steps = levels - format.center
     if isinstance(format.offset, ZeroPoint) and zeros is not None:
         steps = steps - zeros.astype(jnp.float32) * format.offset.step
     weights = steps * scales.astype(jnp.float32)

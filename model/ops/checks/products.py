@@ -1,6 +1,7 @@
 """The error of the products, in any weight format."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallasite.model.formats.matrix import Matrix
-from pallasite.model.formats.weight_format import WeightFormat
+from pallasite.model.formats.weight_format import Minimum, WeightFormat, ZeroPoint
 from pallasite.model.ops.batch import ExpertBatch, RowBatch
 from pallasite.model.ops.checks.comparing import host_device, row_error
 from pallasite.model.ops.reference import Activation, Ops
+
+SMALL_SCALE = 32  # the usual size of a scale that is a byte, before its block's factor
 
 
 def random_matrix(shape: tuple[int, ...], format: WeightFormat, seed: int = 0) -> Matrix:
@@ -20,12 +23,24 @@ def random_matrix(shape: tuple[int, ...], format: WeightFormat, seed: int = 0) -
     weight_size = shape[-1] ** -0.5
     if not format.is_quantized:
         return Matrix.of((rng.standard_normal(shape) * weight_size).astype(format.item_type))
-    scale = 2 * weight_size / min(format.largest_code, 127)
+    largest_level = max(format.levels) if format.levels else min(format.largest_code, 127)
+    scale = 2 * weight_size / largest_level
 
     def random_array(name: str, like: jax.ShapeDtypeStruct) -> np.ndarray:
-        if name == "scales":
-            return (rng.uniform(0.5, 1.5, like.shape) * scale).astype(like.dtype)
-        if like.dtype == np.uint8:  # pairs of codes, or zero points
+        sizes = partial(rng.uniform, 0.5, 1.5, like.shape)
+        if name == "scales" and format.scale_type == "e8m0":
+            return np.round(127 + np.log2(sizes() * scale)).astype(np.uint8)
+        if name == "scales" and format.scale_type == "e4m3":
+            return (sizes() * SMALL_SCALE).astype(jnp.float8_e4m3fn).view(np.uint8)
+        if name in ("scales", "block_scales"):
+            size = scale if not format.block else SMALL_SCALE if name == "scales" else scale / SMALL_SCALE
+            return (sizes() * size).astype(like.dtype)
+        if name != "codes" and isinstance(format.offset, Minimum):
+            size = weight_size if not format.block else SMALL_SCALE if name == "zeros" else weight_size / SMALL_SCALE
+            return (sizes() * size).astype(like.dtype)
+        if name == "zeros" and format.planes and isinstance(format.offset, ZeroPoint):
+            return rng.integers(0, int(2**format.code_bits / format.offset.step), like.shape, np.uint8)
+        if like.dtype == np.uint8:  # packed codes
             return rng.integers(0, 256, like.shape, np.uint8)
         return rng.uniform(-127, 127, like.shape).astype(like.dtype)
 

@@ -1,6 +1,7 @@
 """Matrices in the panels that the native kernels stream, and products with them."""
 
 import math
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,12 +12,16 @@ from jaxtyping import Array, Float, Int
 from pallasite.cpu_kernels import panels
 from pallasite.cpu_kernels.calls import products as kernels
 from pallasite.cpu_kernels.library import Library
-from pallasite.model.formats.matrix import AnyMatrix, Matrix, PackedMatrix
-from pallasite.model.formats.weight_format import WeightFormat
+from pallasite.model.formats.catalog import GROUP_SIZES
+from pallasite.model.formats.matrix import AnyMatrix, Matrix, PackedMatrix, as_packed
+from pallasite.model.formats.weight_format import MIXED, Minimum, WeightFormat, ZeroPoint
+from pallasite.model.ops import mixed
 from pallasite.model.ops.batch import Batch, ExpertBatch
 
 
 def pack(library: Library, matrix: Matrix, arena: panels.Arena) -> PackedMatrix:
+    if matrix.format == MIXED:
+        return mixed.pack(matrix, partial(pack, library, arena=arena))
     layout = _panel_layout(library, matrix)
     arrays = {name: np.asarray(array) for name, array in matrix.arrays.items()}
     if padding := layout.parts["codes"].items - matrix.codes.shape[-1]:
@@ -26,17 +31,23 @@ def pack(library: Library, matrix: Matrix, arena: panels.Arena) -> PackedMatrix:
 
 
 def unpack(library: Library, matrix: PackedMatrix) -> Matrix:
+    if matrix.format == MIXED:
+        return mixed.unpack(matrix, lambda part: unpack(library, as_packed(part)))
     arrays = _panel_layout(library, matrix).unpack(np.asarray(matrix.packed), outputs=matrix.shape[-2])
     return _without_padding(arrays, matrix)
 
 
 def packed_bytes(library: Library, matrix: Matrix) -> int:
+    if matrix.format == MIXED:
+        return mixed.packed_bytes(matrix, partial(packed_bytes, library))
     *experts, outputs, _ = matrix.shape
     panel_count = math.prod(experts) * math.ceil(outputs / library.panel_width)
     return panel_count * _panel_layout(library, matrix).panel_bytes
 
 
 def lookup(library: Library, matrix: PackedMatrix, ids: Int[Array, "tokens"]) -> Float[Array, "tokens inputs"]:
+    if matrix.format == MIXED:
+        return mixed.lookup(matrix, ids, lambda part, ids: lookup(library, as_packed(part), ids))
     arrays = _panel_layout(library, matrix).rows(matrix.packed, ids)
     return _without_padding(arrays, matrix).dequantize(jnp.float32)
 
@@ -48,22 +59,56 @@ def linear(
     batch: Batch,
     bias: Float[Array, "outputs"] | None,
 ) -> Float[Array, "tokens outputs"]:
+    if matrix.format == MIXED:
+        return mixed.product(x, matrix, lambda x, part: linear(library, x, as_packed(part), batch, None), bias)
     outputs, _ = matrix.shape
-    return kernels.matmul(library, x, batch.live_rows, matrix.packed, bias, _kernel_format(matrix.format), outputs)
+    return kernels.matmul(library, x, batch.live_rows, matrix.packed, bias, _kernel_format(library, matrix), outputs)
 
 
 def grouped_linear(
     library: Library, x: Float[Array, "rows inputs"], matrices: PackedMatrix, batch: ExpertBatch
 ) -> Float[Array, "rows outputs"]:
+    if matrices.format == MIXED:
+        by_part: Any = partial(grouped_linear, library, batch=batch)
+        return mixed.product(x, matrices, by_part, group_sizes=batch.group_sizes)
     _, outputs, _ = matrices.shape
-    format = _kernel_format(matrices.format)
+    format = _kernel_format(library, matrices)
     return kernels.grouped_matmul(library, x, batch.group_sizes, matrices.packed, format, outputs)
 
 
-def _kernel_format(format: WeightFormat) -> kernels.KernelFormat:
-    if format.name not in kernels.KERNEL_FORMATS:
-        raise NotImplementedError(f"the native CPU kernels cannot multiply weights in {format}; set kernels='xla'")
-    return kernels.KERNEL_FORMATS[format.name]
+def _kernel(format: WeightFormat) -> kernels.Kernel:
+    if format.name in kernels.KERNELS_OF_ONE_FORMAT:
+        return kernels.KERNELS_OF_ONE_FORMAT[format.name]
+    has_plain_zeros = not isinstance(format.offset, ZeroPoint) or format.offset.step == 1
+    if format.group_size in GROUP_SIZES and has_plain_zeros:
+        if format.has_integer_codes and not format.levels:
+            return kernels.SCALED_INTEGERS
+        if format.code_type == "uint4" and format.level_step and not format.offset:
+            return kernels.SCALED_INTEGER_LEVELS
+        if format.code_bits in (4, 8) and format.group_size >= kernels.INPUT_GROUP and not format.offset:
+            return kernels.SCALED_FLOAT_LEVELS if format.levels else kernels.SCALED_FP8
+    raise NotImplementedError(f"the native CPU kernels cannot multiply weights in {format}; set kernels='xla'")
+
+
+def _kernel_format(library: Library, matrix: PackedMatrix) -> kernels.KernelFormat:
+    format, layout = matrix.format, _panel_layout(library, matrix)
+    step = format.level_step or 1
+    scheme = kernels.Scheme(
+        zeros_at=layout.start("zeros"),
+        block_scales_at=layout.start("block_scales"),
+        block_zeros_at=layout.start("block_zeros"),
+        codes_at=layout.start("codes"),
+        code_bits=8 if format.levels else format.code_bits,
+        center=format.center,
+        group_size=format.group_size or kernels.WHOLE_ROW,
+        block_size=(format.block and format.block.size) or kernels.WHOLE_ROW,
+        scale_type=kernels.NUMBER_TYPES.index(format.scale_type),
+        zero_type=kernels.NUMBER_TYPES.index(format.offset.dtype if format.offset else None),
+        block_type=kernels.NUMBER_TYPES.index(format.block.dtype if format.block else None),
+        zeros_are_minimums=isinstance(format.offset, Minimum),
+        step=float(step),
+    )
+    return kernels.KernelFormat(_kernel(format), scheme, tuple(level / step for level in format.levels or range(16)))
 
 
 def _panel_layout(library: Library, matrix: AnyMatrix) -> panels.Layout:
@@ -72,7 +117,7 @@ def _panel_layout(library: Library, matrix: AnyMatrix) -> panels.Layout:
     arrays = matrix.format.row_arrays(inputs + -inputs % kernels.INPUT_GROUP)
     codes = arrays.pop("codes")
     parts = {name: panels.Part(row.dtype, row.length, word=row.dtype.itemsize) for name, row in arrays.items()}
-    parts["codes"] = panels.Part(codes.dtype, codes.length, word=_kernel_format(matrix.format).word_bytes)
+    parts["codes"] = panels.Part(codes.dtype, codes.length, word=_kernel(matrix.format).word_bytes)
     return panels.Layout(parts, library.panel_width)
 
 

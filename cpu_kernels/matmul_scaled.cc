@@ -1,0 +1,296 @@
+// Products with the formats that a Scheme describes: codes of any width, with a scale for each group of inputs.
+#include "matmul_scales.h"
+
+namespace pallasite {
+namespace {
+
+constexpr int kSteps = kGroup / 4;  // a lane multiplies four inputs at a time
+
+// ---- Codes as bytes. Each class gives one step of one group, for one side of a panel.
+
+// The planes of model/formats/decoding.py: the low bits of a group's codes, and then the high ones.
+template <int LowBits, int HighBits = 0>
+struct Planes {
+  static constexpr int kBits = LowBits + HighBits;
+  static constexpr bool kNarrow = kSumsNibblesApart && kBits <= 4;
+  const Ints* words;
+
+  explicit Planes(const Panel& panel) : words(reinterpret_cast<const Ints*>(panel.codes)) {}
+
+  INLINE Ints operator()(int64_t group, int step, int side) const {
+    const Ints* own = words + group * kBits * 2 + side;
+    const Ints low = field<LowBits, 0>(own, step);
+    if constexpr (HighBits) return low | field<HighBits, LowBits>(own + LowBits * 2, step);
+    return low;
+  }
+
+  template <int Bits, int Place>
+  static INLINE Ints field(const Ints* plane, int step) {
+    const Ints word = read<Ints>(plane + step % Bits * 2);
+    const int shift = step / Bits * Bits - Place;
+    return (shift >= 0 ? word >> shift : word << -shift) & ((1 << Bits) - 1) * 0x01010101 << Place;
+  }
+};
+
+struct SignedBytes {
+  static constexpr bool kNarrow = false;
+  const Ints* words;
+
+  explicit SignedBytes(const Panel& panel) : words(reinterpret_cast<const Ints*>(panel.codes)) {}
+  INLINE Ints operator()(int64_t group, int step, int side) const {
+    return prepare_i8(read<Ints>(words + (group * kSteps + step) * 2 + side));
+  }
+};
+
+struct IntegerLevels {
+  static constexpr bool kNarrow = false;
+  Planes<4> codes;
+  Ints table;
+
+  explicit IntegerLevels(const Panel& panel) : codes(panel) {
+    int8_t levels[sizeof(Ints)];
+    for (size_t at = 0; at < sizeof levels; at++) levels[at] = panel.levels[at % 16];
+    table = prepare_i8(read<Ints>(levels));
+  }
+  INLINE Ints operator()(int64_t group, int step, int side) const {
+    return look_up_bytes(table, codes(group, step, side));
+  }
+};
+
+// A stretch's codes, unpacked once for many rows.
+struct Unpacked {
+  Ints words[Stretch::kMostGroups][kSteps][2];
+
+  template <class Codes>
+  NOINLINE void fill(const Codes codes, int64_t first, int groups) {
+    for (int group = 0; group < groups; group++) {
+      Ints own[kSteps][2];
+      UNROLLED_FOR (int at = 0; at < 2 * kSteps; at++) own[at / 2][at % 2] = codes(first + group, at / 2, at % 2);
+      UNROLLED_FOR (int at = 0; at < 2 * kSteps; at++) words[group][at / 2][at % 2] = own[at / 2][at % 2];
+    }
+  }
+  INLINE Ints operator()(int64_t group, int step, int side) const { return words[group][step][side]; }
+};
+
+// ---- Integer products. Inputs are rounded to bytes, with a scale for each group of each row.
+
+// A dot product starts from the bits of kRounder. Read as a float it is then kRounder more than its value, and one
+// multiply-add both converts and scales it.
+template <int Slots>
+struct RoundedInputs {
+  int32_t words[kSteps];
+  float scale, minus_scaled_rounder;
+  int32_t starts[Slots];  // which also take the codes' center out
+  float minus_sums[Slots];
+
+  INLINE void fill(const float* x, int64_t count, const Scheme& scheme) {
+    const bool for_bytes = scheme.code_bits == 8;
+    Ints largest{};
+    for (int at = 0; at < kGroup; at += kLanes) {
+      const Floats inputs = load_first(x + at, count - at);
+      largest = larger(largest, larger(magnitude_bits(inputs), magnitude_bits(for_bytes ? reach_i8(inputs) : inputs)));
+    }
+    const float full_scale = largest_of_bits(largest) / 127, inverse = full_scale > 0 ? 1 / full_scale : 0;
+    write(&scale, read<int32_t>(&full_scale) & ~3);  // two bits shorter, so that its product with kRounder is exact
+    minus_scaled_rounder = -kRounder * scale;
+    for (int slot = 0; slot < Slots; slot++) {
+      Ints sums{};
+      for (int at = slot * kGroup / Slots; at < (slot + 1) * kGroup / Slots; at += kLanes) {
+        const Ints rounded = round_to_ints(load_first(x + at, count - at) * inverse);
+        write(words + at / 4, to_bytes(rounded));
+        sums += rounded;
+      }
+      const int32_t sum = sum_lanes(sums);
+      starts[slot] = read<uint32_t>(&kRounder) - uint32_t(for_bytes ? kByteBias : scheme.center) * sum;
+      minus_sums[slot] = -scale * sum;
+    }
+  }
+
+  INLINE Floats scaled(Ints dot) const {
+    if constexpr (kFusesMultiplyAdd) return fma((Floats)dot, splat(scale), splat(minus_scaled_rounder));
+    return ((Floats)dot - kRounder) * scale;
+  }
+};
+
+// Every row takes the same steps in the same order, however many rows there are.
+template <int Slots, bool HasOffsets, bool Narrow>
+struct Products {
+  using Inputs = RoundedInputs<Slots>;
+
+  template <int Rows, class Codes>
+  static INLINE void add_slot(const Codes& codes, int64_t group, int slot, const Floats* scales, const Floats* offsets,
+                              const Inputs* x, Floats (&sums)[Rows][2]) {
+    Ints dots[Rows][2];
+    UNROLLED_FOR (int row = 0; row < Rows; row++)
+      dots[row][0] = dots[row][1] = Narrow ? Ints{} : splat(x[row].starts[slot]);
+    UNROLLED_FOR (int step = slot * kSteps / Slots; step < (slot + 1) * kSteps / Slots; step++) {
+      const Ints sides[2] = {in_register(codes(group, step, 0)), in_register(codes(group, step, 1))};
+      UNROLLED_FOR (int row = 0; row < Rows; row++) {
+        const Ints inputs = splat(x[row].words[step]);
+        UNROLLED_FOR (int side = 0; side < 2; side++) {
+          Ints& dot = dots[row][side];
+          dot = Narrow ? add_dot_u4(dot, sides[side], inputs) : add_dot_i8(dot, sides[side], inputs);
+        }
+      }
+    }
+    UNROLLED_FOR (int row = 0; row < Rows; row++) {
+      UNROLLED_FOR (int side = 0; side < 2; side++) {
+        const Ints dot = Narrow ? finish_dot_u4(dots[row][side]) + x[row].starts[slot] : dots[row][side];
+        sums[row][side] = fma(x[row].scaled(dot), scales[side], sums[row][side]);
+        if (HasOffsets) sums[row][side] = fma(splat(x[row].minus_sums[slot]), offsets[side], sums[row][side]);
+      }
+    }
+  }
+
+  // `x` has `stride` rows for each group, and the codes of the stretch begin at the group `first`.
+  template <int Rows, class Codes>
+  NOINLINE static void add_stretch(const Codes& codes, int64_t first, int groups, const Stretch& stretch,
+                                   const Inputs* x, int stride, Prefetcher& shared, uintptr_t bytes_per_group,
+                                   float* out) {
+    Floats sums[Rows][2];
+    UNROLLED_FOR (int at = 0; at < 2 * Rows; at++) sums[at / 2][at % 2] = load(out + at * kLanes);
+    Prefetcher prefetcher = shared;
+    for (int group = 0; group < groups; group++, x += stride) {
+      prefetcher.advance(bytes_per_group);
+      UNROLLED_FOR (int slot = 0; slot < Slots; slot++) {
+        const int at = group * Slots + slot;
+        add_slot<Rows>(codes, first + group, slot, stretch.scales[at], stretch.offsets[at], x, sums);
+      }
+    }
+    shared = prefetcher;
+    UNROLLED_FOR (int at = 0; at < 2 * Rows; at++) write(out + at * kLanes, sums[at / 2][at % 2]);
+  }
+
+  NOINLINE static void add_rows(const Unpacked& codes, int groups, const Stretch& stretch, const Inputs* x, int rows,
+                                Prefetcher& prefetcher, float* sums) {
+    const int passes = divide_up(rows, kScaledRows), rows_in_pass = divide_up(rows, passes);
+    const uintptr_t bytes_per_group = prefetcher.step_of(passes);
+    for (int row = 0; row < rows; row += rows_in_pass) {
+      with_rows<kScaledRows>(std::min(rows_in_pass, rows - row), [&](auto count) {
+        add_stretch<decltype(count)::value>(codes, 0, groups, stretch, x + row, rows, prefetcher, bytes_per_group,
+                                            sums + row * kPanel);
+      });
+    }
+  }
+};
+
+template <class Codes, int Slots, bool HasOffsets>
+struct IntegerKernel {
+  using Group = RoundedInputs<Slots>;
+  using Sums = Products<Slots, HasOffsets, Codes::kNarrow>;
+  static constexpr int kRows = 16 * kScaledRows;
+
+  static void multiply(const Group* x, int rows, int64_t groups, Panel panel, Prefetcher& prefetcher, float* sums) {
+    std::fill_n(sums, rows * kPanel, 0.f);
+    const Codes codes(panel);
+    const int most = Stretch::groups_in(*panel.scheme);
+    Stretch stretch;
+    Unpacked unpacked;
+    for (int64_t first = 0; first < groups; first += most, x += most * rows) {
+      const int count = std::min<int64_t>(most, groups - first);
+      stretch.read(panel, first * kGroup, count * Slots, kGroup / Slots);
+      if (rows == 1) {  // it uses each weight as soon as that is unpacked
+        Sums::template add_stretch<1>(codes, first, count, stretch, x, 1, prefetcher, prefetcher.step_of(1), sums);
+      } else {
+        unpacked.fill(codes, first, count);
+        Sums::add_rows(unpacked, count, stretch, x, rows, prefetcher, sums);
+      }
+    }
+  }
+};
+
+using Matmul = void (*)(const float*, int64_t, const PackedMatrix&, const float*, float*);
+
+template <class Codes, bool HasOffsets>
+Matmul for_group_size(const Scheme& scheme) {
+  return scheme.group_size < kGroup ? matmul_with<IntegerKernel<Codes, 2, HasOffsets>>
+                                    : matmul_with<IntegerKernel<Codes, 1, HasOffsets>>;
+}
+
+template <class Codes>
+Matmul for_scales(const Scheme& scheme) {
+  const bool has_offsets = scheme.zero_type != NumberType::kNone;
+  return has_offsets ? for_group_size<Codes, true>(scheme) : for_group_size<Codes, false>(scheme);
+}
+
+Matmul integer_matmul(WeightFormat format, const Scheme& scheme) {
+  if (format == WeightFormat::kScaledIntegerLevels) return for_group_size<IntegerLevels, false>(scheme);
+  switch (scheme.code_bits) {
+    case 2:
+      return for_scales<Planes<2>>(scheme);
+    case 3:
+      return for_scales<Planes<2, 1>>(scheme);
+    case 4:
+      return for_scales<Planes<4>>(scheme);
+    case 5:
+      return for_scales<Planes<4, 1>>(scheme);
+    case 6:
+      return for_scales<Planes<4, 2>>(scheme);
+    default:
+      return for_scales<SignedBytes>(scheme);
+  }
+}
+
+// ---- Float products, for levels that are no small integers. Each output is one chain of multiply-adds.
+
+struct Fp8Codes {
+  static constexpr float kUnit = kFp8Scale;
+
+  static INLINE Floats level(const Panel& panel, int64_t group, int input, int side) {
+    return load(reinterpret_cast<const Fp8*>(panel.codes) + (group * kGroup + input) * kPanel + side * kLanes);
+  }
+};
+
+struct FloatLevels {
+  static constexpr float kUnit = 1;
+
+  static INLINE Floats level(const Panel& panel, int64_t group, int input, int side) {
+    const Ints word = read<Ints>(panel.codes + ((group * 4 + input / 4 % 4) * 2 + side) * sizeof(Ints));
+    return look_up_floats(panel.levels, word >> (input % 4 * 8 + input / 16 * 4));
+  }
+};
+
+template <class Codes>
+struct FloatKernel {
+  using Group = FloatGroup;
+  static constexpr int kRows = kTileRows;
+
+  template <int Rows>
+  NOINLINE static void multiply_rows(const Group* x, int64_t groups, Panel panel, Prefetcher& prefetcher, float* sums) {
+    Tile<Rows> tile;
+    Stretch stretch;
+    const int most = Stretch::groups_in(*panel.scheme);
+    for (int64_t first = 0; first < groups; first += most) {
+      const int count = std::min<int64_t>(most, groups - first);
+      stretch.read(panel, first * kGroup, count, kGroup);
+      for (int slot = 0; slot < count; slot++, x += Rows) {
+        prefetcher.advance();
+        const Floats left = stretch.scales[slot][0] * Codes::kUnit, right = stretch.scales[slot][1] * Codes::kUnit;
+        for (int quad = 0; quad < kGroup; quad += 4) {
+          UNROLLED_FOR (int input = quad; input < quad + 4; input++) {
+            tile.add(x->values + input, kGroup, Codes::level(panel, first + slot, input, 0) * left,
+                     Codes::level(panel, first + slot, input, 1) * right);
+          }
+        }
+      }
+    }
+    tile.store(sums, kPanel);
+  }
+
+  static void multiply(const Group* x, int rows, int64_t groups, Panel panel, Prefetcher& prefetcher, float* sums) {
+    with_rows(rows, [&](auto count) { multiply_rows<decltype(count)::value>(x, groups, panel, prefetcher, sums); });
+  }
+};
+
+}  // namespace
+
+void matmul_scaled_integers(const float* x, int64_t rows, const PackedMatrix& weights, const float* bias, float* y) {
+  integer_matmul(weights.format, weights.scheme)(x, rows, weights, bias, y);
+}
+
+void matmul_scaled_floats(const float* x, int64_t rows, const PackedMatrix& weights, const float* bias, float* y) {
+  if (weights.format == WeightFormat::kScaledFp8) return matmul_with<FloatKernel<Fp8Codes>>(x, rows, weights, bias, y);
+  matmul_with<FloatKernel<FloatLevels>>(x, rows, weights, bias, y);
+}
+
+}  // namespace pallasite
