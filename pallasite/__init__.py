@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from pallasite.batch.errors import BatchError
 from pallasite.batch.summary import BatchSummary
+from pallasite.engine_args import EngineArgs
+from pallasite.inputs import TextPrompt, TokensPrompt
 from pallasite.interrupts import keep_dropped_interrupts as _keep_dropped_interrupts
 from pallasite.model.errors import CheckpointError, OptionError, PallasiteError, RequestError
 from pallasite.runtime.config.sampling_params import BeamSearchParams, SamplingParams
@@ -36,6 +38,7 @@ __all__ = [
     "BeamSearchSequence",
     "CheckpointError",
     "CompletionOutput",
+    "EngineArgs",
     "Logprob",
     "OptionError",
     "PallasiteError",
@@ -45,6 +48,8 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
     "ToolCall",
     "run_batch",
 ]

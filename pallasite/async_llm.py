@@ -11,7 +11,7 @@ from pallasite.llm import open_engine
 from pallasite.runtime.config.options import DEFAULT_MODEL
 from pallasite.runtime.config.sampling_params import SamplingParams
 from pallasite.runtime.requests.outputs import CompletionOutput, RequestOutput
-from pallasite.runtime.requests.prompts import Prompt
+from pallasite.runtime.requests.prompts import Prompt, keeps_whole_prompt
 from pallasite.runtime.requests.request import Request
 from pallasite.runtime.text.chat_template import Message
 from pallasite.runtime.text.tokenizer import Tokenizer
@@ -81,4 +81,5 @@ class AsyncLLM:
 
     def _admit(self, prompt: Any, params: SamplingParams | None) -> Request:
         engine = self.steps.engine
-        return engine.make_request(engine.prompts.text_or_chat(prompt), SamplingParams() if params is None else params)
+        templated = engine.prompts.text_or_chat(prompt, keeps_whole_prompt(params))
+        return engine.make_request(templated, SamplingParams() if params is None else params, stop_at_context=True)

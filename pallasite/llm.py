@@ -1,6 +1,5 @@
 """The front door for scripts and notebooks."""
 
-import dataclasses
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,14 +14,15 @@ from pallasite.model.errors import OptionError, PallasiteError, RequestError
 from pallasite.model.training.language_model import LanguageModel
 from pallasite.model.training.updates import NewTensors
 from pallasite.progress import progress_bar
-from pallasite.runtime.config.options import DEFAULT_MODEL, EngineOptions
+from pallasite.runtime.config.options import DEFAULT_MODEL
 from pallasite.runtime.config.sampling_params import BeamSearchParams, SamplingParams
+from pallasite.runtime.config.vllm_keywords import read_options
 from pallasite.runtime.driver import Driver
 from pallasite.runtime.engine import CLOSED, Engine
 from pallasite.runtime.execution import forks
 from pallasite.runtime.features.beam_search import BeamSearch, run_searches
 from pallasite.runtime.requests.outputs import BeamSearchOutput, CompletionOutput, RequestOutput
-from pallasite.runtime.requests.prompts import Prompt
+from pallasite.runtime.requests.prompts import Prompt, keeps_whole_prompt
 from pallasite.runtime.requests.request import Request
 from pallasite.runtime.text.chat_template import Message
 from pallasite.runtime.text.replies.model_replies import ReplyOptions
@@ -52,7 +52,9 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
-        add_generation_prompt: bool = True,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
@@ -69,9 +71,16 @@ class LLM:
             parallel_tool_calls=parallel_tool_calls,
             reasoning_effort=reasoning_effort,
         )
-        prompts = [
-            reader.chat(each, add_generation_prompt, chat_template_kwargs, reply=reply) for each in conversations
-        ]
+        variables = chat_template_kwargs
+        if isinstance(variables, Mapping | None):  # anything else is refused by the reader
+            own = {
+                "continue_final_message": continue_final_message,
+                "chat_template": reader.tokenizer.template.name_or_source(chat_template),
+            }
+            variables = {**(variables or {}), **{name: value for name, value in own.items() if value}}
+        opens_reply = not continue_final_message if add_generation_prompt is None else add_generation_prompt
+        must_fit = keeps_whole_prompt(sampling_params)
+        prompts = [reader.chat(each, opens_reply, variables, must_fit, reply) for each in conversations]
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
 
     def stream(
@@ -79,8 +88,8 @@ class LLM:
     ) -> Iterator[CompletionOutput]:
         """Pieces of the answer to a prompt or a conversation, each with only what is new. Dropping it stops it."""
         engine = self._engine
-        request = engine.make_request(engine.prompts.text_or_chat(prompt), sampling_params or SamplingParams())
-        return self._pieces(request)
+        templated = engine.prompts.text_or_chat(prompt, keeps_whole_prompt(sampling_params))
+        return self._pieces(engine.make_request(templated, sampling_params or SamplingParams(), stop_at_context=True))
 
     def score(
         self, prompts: Prompt | Iterable[Prompt], *, use_tqdm: bool = False
@@ -100,6 +109,10 @@ class LLM:
         with Driver(engine) as driver:
             run_searches(driver, searches, max_at_once=max(1, engine.options.max_num_seqs // params.beam_width))
         return [search.output() for search in searches]
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """The settings that apply where a request has none."""
+        return self._engine.default_sampling_params()
 
     def get_tokenizer(self) -> Tokenizer:
         return self._engine_in_any_process.tokenizer
@@ -157,7 +170,8 @@ class LLM:
             counts = f"there are {len(named)} prompts but {len(params_of_each)} SamplingParams"
             raise RequestError(f"{counts}; give one, or one each")
         pairs = zip(named.items(), params_of_each, strict=True)
-        return [self._engine.make_request(prompt, its_params, name) for (name, prompt), its_params in pairs]
+        make_request = partial(self._engine.make_request, stop_at_context=True)
+        return [make_request(prompt, its_params, name) for (name, prompt), its_params in pairs]
 
     def _run(self, requests: list[Request], use_tqdm: bool) -> None:
         start = time.perf_counter()
@@ -181,11 +195,9 @@ def open_engine(model: str | os.PathLike[str], options: Mapping[str, Any]) -> En
     """The engine for the arguments of `LLM`. Every front door opens its own this way."""
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
         raise OptionError(f"model is {model!r}, but must be a hub id or a folder")
-    known = [field.name for field in dataclasses.fields(EngineOptions)]
-    if unknown := options.keys() - known:
-        raise OptionError(f"LLM has no option {min(unknown)!r}; it takes {', '.join(known)}")
+    checked = read_options(options)
     with progress_bar("Loading") as progress:
-        return Engine(model, EngineOptions(**options), progress)
+        return Engine(model, checked, progress)
 
 
 def engine_of(llm: LLM) -> Engine:

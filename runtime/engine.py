@@ -76,10 +76,18 @@ class Engine:
         scheduler = self._current_loop().scheduler
         return EngineStats(len(scheduler.running), len(scheduler.waiting), scheduler.cache.usage)
 
-    def make_request(self, prompt: Prompt, params: SamplingParams, name: str = "the prompt") -> Request:
-        """Tokenize and check a prompt, which errors call by `name`. The request runs once a driver adds it."""
+    def default_sampling_params(self) -> SamplingParams:
+        return SamplingParams(**self._admission.default_settings)
+
+    def make_request(
+        self, prompt: Prompt, params: SamplingParams, name: str = "the prompt", *, stop_at_context: bool = False
+    ) -> Request:
+        """Tokenize and check a prompt, which errors call by `name`. The request runs once a driver adds it.
+
+        A `max_tokens` that passes the context is refused, unless the request may `stop_at_context`.
+        """
         capacity = self._current_loop().runner.programs.capacity
-        return self._admission.make_request(prompt, params, capacity.max_length, name)
+        return self._admission.make_request(prompt, params, capacity.max_length, name, stop_at_context)
 
     def submit(self, subscriptions: Iterable[Subscription]) -> None:
         self._arrivals.extend(subscriptions)
@@ -128,13 +136,14 @@ class Engine:
         options = self.options
         stages = placement.device_groups(options)
         self.devices = [device for stage in stages for device in stage.devices]
-        self.blueprint = Blueprint.find(self.name, options.revision, dummy=options.load_format == "dummy")
+        is_dummy = options.load_format == "dummy"
+        self.blueprint = Blueprint.find(self.name, options.revision, is_dummy, startup.overrides_of(options))
         config = self.blueprint.config
         placement.check_agreement(self._hosts, options, config)
 
         self.context_length = startup.context_length_of(config, options)
         self.max_step_tokens = options.step_tokens(self.devices[0].platform)
-        self.tokenizer = Tokenizer(self.blueprint.folder, options.allow_control_tokens)
+        self.tokenizer = Tokenizer(self.blueprint.tokenizer_folder, options.allow_control_tokens)
         self.num_known_ids = min(len(self.tokenizer), config.vocab_size)
         replies = ModelReplies(self.tokenizer, options.tool_call_parser, options.reasoning_parser)
         self.prompts = PromptReader(self.tokenizer, replies, config.vocab_size, self.context_length)

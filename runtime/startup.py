@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pallasite.model.checkpoints.loading import Blueprint, Progress
+from pallasite.model.checkpoints.overrides import Overrides
 from pallasite.model.config import ModelConfig
 from pallasite.model.errors import OptionError
 from pallasite.model.loaded import Model
@@ -19,6 +20,7 @@ from pallasite.runtime.features.probes import Probes
 from pallasite.runtime.features.speculation.model_drafter import ModelDrafter
 from pallasite.runtime.features.speculation.ngram_drafter import NgramDrafter
 from pallasite.runtime.features.speculation.speculator import Drafter, Speculator
+from pallasite.runtime.features.token_bans import TokenBanMasks
 from pallasite.runtime.loop import Loop
 from pallasite.runtime.text.tokenizer import Tokenizer
 from pallasite.sharding.hosts import Hosts
@@ -40,6 +42,10 @@ class Limits(NamedTuple):
     num_known_ids: int  # that both the model and the tokenizer have
 
 
+def overrides_of(options: EngineOptions) -> Overrides:
+    return Overrides(options.tokenizer, options.tokenizer_revision, options.hf_overrides, options.download_dir)
+
+
 def context_length_of(config: ModelConfig, options: EngineOptions) -> int:
     length = options.max_model_len or config.context_length
     if length > config.context_length:
@@ -51,7 +57,8 @@ def find_draft(options: EngineOptions, tokenizer: Tokenizer) -> Blueprint | None
     speculation = options.speculation
     if speculation is None or speculation.model is None:
         return None
-    draft = Blueprint.find(speculation.model, speculation.revision, dummy=options.load_format == "dummy")
+    overrides = Overrides(download_dir=options.download_dir)
+    draft = Blueprint.find(speculation.model, speculation.revision, options.load_format == "dummy", overrides)
     draft_tokenizer = Tokenizer(draft.folder)
     every_id = range(len(tokenizer))
     if len(draft_tokenizer) != len(tokenizer) or draft_tokenizer.decode(every_id) != tokenizer.decode(every_id):
@@ -100,7 +107,7 @@ def build_loop(models: Models, limits: Limits, options: EngineOptions, hosts: Ho
 
 def _features(runner: ModelRunner, draft_runner: ModelRunner | None, options: EngineOptions) -> list[Feature]:
     programs = runner.programs
-    features: list[Feature] = [Probes(runner), GrammarMasks(programs), LogitsProcessors()]
+    features: list[Feature] = [Probes(runner), GrammarMasks(programs), TokenBanMasks(programs), LogitsProcessors()]
     if speculation := options.speculation:
         drafter: Drafter = NgramDrafter()
         if draft_runner:

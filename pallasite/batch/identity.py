@@ -23,6 +23,8 @@ ANSWER_CHANGING_OPTIONS = (
     "load_format",
     "seed",
     "allow_control_tokens",
+    "generation_config",
+    "override_generation_config",
     "tool_call_parser",
     "reasoning_parser",
 )

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from pallasite.runtime.engine import Engine
 
 EXPERIMENTS = frozenset({"hidden_states", "steering", "logits_processor"})  # arrays and functions fit no record
-SETTINGS = frozenset(field.name for field in dataclasses.fields(SamplingParams)) - EXPERIMENTS
+SETTINGS = frozenset(field.name for field in dataclasses.fields(SamplingParams)) - EXPERIMENTS - {"detokenize"}
 AS_OVER_HTTP = frozenset({"logit_bias", "structured_outputs", "response_format"})  # JSON spells these its own way
 BODY_DEFAULTS = frozenset({*Sampling.model_fields, "max_tokens"})
 
@@ -51,6 +51,8 @@ class Instructions:
             raise OptionError(f"sampling_params is {reprlib.repr(self.sampling)}, but must be one SamplingParams")
         if asked := [name for name in EXPERIMENTS if getattr(self.sampling, name) is not None]:
             raise OptionError(f"a batch job cannot record or resume {min(asked)}; use LLM.generate for it")
+        if not self.sampling.detokenize:
+            raise OptionError("a batch job records text; leave out detokenize, or use LLM.generate")
         if not isinstance(self.chat, bool) or not isinstance(self.system, str | None):
             raise OptionError(f"chat is True or False and system a string, not {self.chat!r} and {self.system!r}")
         if self.dialect == "openai" and (unused := self.settings.keys() - BODY_DEFAULTS):
@@ -64,7 +66,9 @@ class Instructions:
     def check_model(self, engine: "Engine") -> None:
         """A mistake in the job's own settings would fail every line."""
         params = dataclasses.replace(self.sampling, n=1, seed=0)
-        engine.make_request({"prompt_token_ids": [0]}, params, "even the shortest prompt")
+        engine.make_request(
+            {"prompt_token_ids": [0]}, params, "even the shortest prompt", stop_at_context=self.dialect == "simple"
+        )
         if (self.chat or self.system) and not engine.tokenizer.has_chat_template:
             raise OptionError("--chat and --system need a chat template; leave them out, or choose an instruct model")
 
@@ -86,7 +90,12 @@ class Instructions:
         if own.get("seed", NO_SEED) == NO_SEED:
             own["seed"] = self._seed_of(entry)
         params = dataclasses.replace(self.sampling, **own)
-        request = engine.make_request(self._prompt(engine.prompts, fields), params)
+        must_fit = params.truncate_prompt_tokens is None
+        if entry.prompt_parts and not (self.chat or self.system):
+            prompt = engine.prompts.filled(entry.prompt_parts, must_fit)
+        else:
+            prompt = self._prompt(engine.prompts, fields, must_fit)
+        request = engine.make_request(prompt, params, stop_at_context=True)
         shape = params.structured_outputs
         return self._once_finished(entry, [request], lambda: records.simple_record(entry, request.output(), shape))
 
@@ -114,23 +123,23 @@ class Instructions:
 
         return Work(requests, record)
 
-    def _prompt(self, reader: PromptReader, fields: Mapping[str, Any]) -> Prompt:
+    def _prompt(self, reader: PromptReader, fields: Mapping[str, Any], must_fit: bool) -> Prompt:
         variables = fields.get("chat_template_kwargs")
         if isinstance(thinking := fields.get("enable_thinking"), bool) and isinstance(variables, Mapping | None):
             variables = {"enable_thinking": thinking, **(variables or {})}
-        reply = _reply_options(fields)
+        chat = functools.partial(reader.chat, variables=variables, must_fit=must_fit, reply=_reply_options(fields))
         opening = [{"role": "system", "content": self.system}] if self.system else []
         match fields:
             case {"messages": _} if "prompt" in fields or "prompt_token_ids" in fields:
                 raise RequestError("the line has both messages and a prompt; keep one, or rename the other")
             case {"messages": [{"role": "system"}, *_] as messages}:
-                return reader.chat(messages, variables=variables, reply=reply)
+                return chat(messages)
             case {"messages": [_, *_] as messages}:
-                return reader.chat([*opening, *messages], variables=variables, reply=reply)
+                return chat([*opening, *messages])
             case {"prompt_token_ids": list(ids)}:
                 return {"prompt_token_ids": ids}
             case {"prompt": str(text)} if self.chat or self.system:
-                return reader.chat([*opening, {"role": "user", "content": text}], variables=variables, reply=reply)
+                return chat([*opening, {"role": "user", "content": text}])
             case {"prompt": str(text)}:
                 return text
         raise RequestError("the line needs a prompt (a string), messages (a list of them) or prompt_token_ids (a list)")

@@ -1,6 +1,5 @@
 """Choosing a job's runner from the arguments of `run_batch`."""
 
-import dataclasses
 import importlib.util
 import os
 from typing import Any
@@ -9,7 +8,7 @@ from pallasite.batch.runners import BorrowedRunner, JobRunner
 from pallasite.llm import LLM, engine_of
 from pallasite.model.errors import OptionError
 from pallasite.runtime.config.declared import is_whole
-from pallasite.runtime.config.options import EngineOptions
+from pallasite.runtime.config.vllm_keywords import read_options
 
 
 def choose_runner(model: Any, options: dict[str, Any], ray: str | None, replicas: int | None) -> JobRunner:
@@ -24,14 +23,13 @@ def choose_runner(model: Any, options: dict[str, Any], ray: str | None, replicas
         return BorrowedRunner(engine.name, engine.options, engine)
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
         raise OptionError(f"model is {model!r}, but must be a hub id, a folder or an LLM")
-    if unknown := options.keys() - {field.name for field in dataclasses.fields(EngineOptions)}:
-        raise OptionError(f"there is no option {min(unknown)!r}; sampling settings go in sampling_params")
+    checked = read_options(options, other_advice="sampling settings go in sampling_params")
     if ray is None:
-        return JobRunner(os.fspath(model), EngineOptions(**options))
+        return JobRunner(os.fspath(model), checked)
     if replicas is not None and not (is_whole(replicas) and replicas >= 1):
         raise OptionError(f"replicas is {replicas!r}, but must be a whole number of at least 1")
     if not importlib.util.find_spec("ray"):
         raise OptionError('--ray needs Ray; install Pallasite with its extra, as in pip install ".[ray]"')
     from pallasite.batch.ray_runner import RayRunner
 
-    return RayRunner(os.fspath(model), EngineOptions(**options), ray, replicas or 1)
+    return RayRunner(os.fspath(model), checked, ray, replicas or 1)

@@ -15,10 +15,10 @@ from pallasite.batch.instructions import Instructions
 from pallasite.batch.window import JobProgress, answer
 from pallasite.llm import open_engine
 from pallasite.model.checkpoints.hub import find_folder
-from pallasite.model.checkpoints.snapshot import FolderSnapshot
 from pallasite.model.errors import CheckpointError
 from pallasite.runtime.config.options import EngineOptions
 from pallasite.runtime.engine import Engine
+from pallasite.runtime.startup import overrides_of
 
 Answers = Generator[JobProgress, None, None]
 
@@ -47,7 +47,9 @@ class JobRunner:
     @functools.cached_property
     def digests(self) -> ModelDigests:
         weights = self.options.load_format != "dummy"
-        snapshot = FolderSnapshot(find_folder(self.name, self.options.revision, weights), weights)
+        overrides = overrides_of(self.options)
+        folder = find_folder(self.name, self.options.revision, weights, overrides.download_dir)
+        snapshot = overrides.snapshot(folder, overrides.tokenizer_folder(self.name, folder), weights)
         return ModelDigests(snapshot.model_digest, snapshot.named_templates_digest)
 
     def answer(self, instructions: Instructions, entries: Iterable[Entry], count: int) -> Answers:

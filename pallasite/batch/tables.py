@@ -20,11 +20,11 @@ from pallasite.runtime.config.sampling_params import SamplingParams
 DELIMITERS = "\t,;|"
 ONE_COLUMN = "\x1f"  # no text has this delimiter, so the commas in a lone column need no quotes
 HEADER_WITHIN = 20  # lines; titles may come before it
-# `n` is left out: in a table it is likelier a row's number than a count of samples.
+# `n` and `bad_words` are left out: in a table they are likelier a row's number, and what was found in its text.
 SETTING_KINDS = {
     field.name: field.metadata["rule"].kind
     for field in dataclasses.fields(SamplingParams)
-    if field.metadata["flag"] or field.name == "seed"
+    if (field.metadata["flag"] and field.name != "bad_words") or field.name == "seed"
 }
 KNOWN_COLUMNS = {"prompt", "id", "custom_id", *SETTING_KINDS}
 

@@ -96,6 +96,10 @@ class Sampling(Fields):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     skip_special_tokens: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    bad_words: SkipValidation[list[str] | None] = None
+    allowed_token_ids: SkipValidation[list[int] | None] = None
+    truncate_prompt_tokens: int | None = None
 
 
 class GenerationBody(Sampling):

@@ -116,7 +116,8 @@ def _body_field(body: CompletionBody | ChatBody, setting: str | None) -> str | N
 
 def _requests(engine: "Engine", body: CompletionBody | ChatBody) -> list[Request]:
     if isinstance(body, ChatBody):
-        params, prompt = settings.chat_params(body), settings.chat_prompt(engine.prompts, body.messages, body)
+        params = settings.chat_params(body)
+        prompt = settings.chat_prompt(engine.prompts, body.messages, body, body.truncate_prompt_tokens is None)
         return [engine.make_request(prompt, params, "the conversation")]
     params, prompts = settings.completion_params(body), settings.completion_prompts(engine.prompts, body)
     names = ["the prompt"] if len(prompts) == 1 else [f"prompt {index}" for index in range(len(prompts))]

@@ -35,7 +35,8 @@ def completion_prompts(reader: PromptReader, body: CompletionBody) -> list[Promp
         return [{"prompt_token_ids": token_ids} for token_ids in prompts]
     if body.add_special_tokens:
         return prompts
-    return [{"prompt": text, "prompt_token_ids": reader.encode(text, "a prompt", False)} for text in prompts]
+    must_fit = body.truncate_prompt_tokens is None
+    return [{"prompt": text, "prompt_token_ids": reader.encode(text, "a prompt", False, must_fit)} for text in prompts]
 
 
 def chat_prompt(reader: PromptReader, messages: list[Message], body: Templating, must_fit: bool = True) -> Prompt:

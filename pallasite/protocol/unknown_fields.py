@@ -14,14 +14,15 @@ logger = logging.getLogger("pallasite")
 OFF_ANYWAY = frozenset(
     {
         *("tools", "functions", "tool_calls", "annotations", "refusal", "reasoning_content", "documents"),
-        *("store", "suffix", "echo", "stream", "metadata", "bad_words", "use_beam_search", "add_special_tokens"),
-        *("include_stop_str_in_output", "include_obfuscation", "return_token_ids", "return_tokens_as_token_ids"),
+        *("store", "suffix", "echo", "stream", "metadata", "use_beam_search", "add_special_tokens"),
+        *("include_obfuscation", "return_token_ids", "return_tokens_as_token_ids"),
     }
 )
 NO_THINKING = "send enable_thinking: false"
 # False, each asks for another answer than the one that it would get. With what to do instead.
 FALSE_MATTERS = {
     "do_sample": "send temperature: 0",
+    "detokenize": "leave it out",
     "think": NO_THINKING,
     "thinking": NO_THINKING,
     "enable_reasoning": NO_THINKING,

@@ -6,10 +6,12 @@ with it takes 0.10 s of CPU time, on top of the 0.23 s in which the whole comman
 """
 
 import dataclasses
+import difflib
 import math
 import numbers
+import os
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from pallasite.model.errors import PallasiteError
@@ -46,12 +48,19 @@ def one_of(*choices: str) -> Rule:
 
 SWITCH = Rule(bool, "True or False", lambda value: isinstance(value, bool))
 TEXT = Rule(str, "a string", lambda value: isinstance(value, str))
+PATH = Rule(str, "a name or a path", lambda value: isinstance(value, str | os.PathLike) and bool(os.fspath(value)))
 SEED = whole(-(2**63), 2**64 - 1)
 
 
 def setting(default: Any, rule: Rule, help: str, flag: bool = True) -> Any:
     """A field that is checked by `rule` and, if `flag`, appears on the command line. A default of None admits None."""
     return dataclasses.field(default=default, metadata={"rule": rule, "help": help, "flag": flag})
+
+
+def nearest_name(misspelt: str, names: Iterable[str]) -> str | None:
+    """As the end of an error's message."""
+    nearest = difflib.get_close_matches(misspelt, sorted(names), n=1, cutoff=0.7)
+    return f"did you mean {nearest[0]!r}?" if nearest else None
 
 
 def check_settings(settings: Any, error: type[PallasiteError]) -> None:

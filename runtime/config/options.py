@@ -1,12 +1,27 @@
 """The engine's options: the keywords of `LLM`, and the flags of every command."""
 
+import contextlib
+import json
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from pallasite.model.errors import OptionError
-from pallasite.runtime.config.declared import SEED, SWITCH, TEXT, Rule, check_settings, one_of, real, setting, whole
+from pallasite.runtime.config.declared import (
+    PATH,
+    SEED,
+    SWITCH,
+    TEXT,
+    Rule,
+    check_settings,
+    one_of,
+    real,
+    setting,
+    whole,
+)
+from pallasite.runtime.config.sampling_params import NEUTRAL
 from pallasite.runtime.config.speculative_config import SpeculativeConfig
 from pallasite.runtime.text.replies.formats import REASONING_FORMATS, TOOL_FORMATS
 
@@ -19,7 +34,34 @@ def _is_address(value: object) -> bool:
     return bool(found and 0 < int(found[1]) < 2**16)
 
 
+def _is_json_object(value: object) -> bool:
+    with contextlib.suppress(TypeError, ValueError, RecursionError):
+        return isinstance(value, dict) and json.loads(json.dumps(value)).keys() == value.keys()
+    return False
+
+
 ADDRESS = Rule(str, "HOST:PORT, such as 10.0.0.1:7700", _is_address)
+CONFIG_SETTINGS = Rule(
+    str,
+    "a dict of plain JSON values, without eos_token_id (use stop_token_ids)",
+    lambda value: _is_json_object(value) and "eos_token_id" not in value,
+)
+SAMPLING_DEFAULTS = Rule(
+    str,
+    f"a dict with any of {', '.join(NEUTRAL)}",
+    lambda value: _is_json_object(value) and value.keys() <= NEUTRAL.keys(),
+)
+# What vLLM and torch call the same values.
+OTHER_SPELLINGS: dict[str, dict[str, Any]] = {
+    "dtype": {
+        **dict.fromkeys(("half", "torch.float16"), "float16"),
+        **dict.fromkeys(("float", "torch.float32"), "float32"),
+        "torch.bfloat16": "bfloat16",
+    },
+    "kv_cache_dtype": {"fp8_e4m3": "fp8"},
+    "load_format": {"safetensors": "auto", "hf": "auto"},
+    "max_model_len": {"-1": None, "auto": None},
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +102,16 @@ class EngineOptions:
     )
     load_format: str = setting("auto", one_of("auto", "dummy"), "dummy draws random weights, for measuring speed.")
     revision: str | None = setting(None, TEXT, "Branch, tag or commit of a model on the hub.")
+    download_dir: str | None = setting(None, PATH, "The cache for models from the hub. Default: Hugging Face's.")
+    tokenizer: str | None = setting(None, PATH, "A hub id or a folder to take the tokenizer and chat template from.")
+    tokenizer_revision: str | None = setting(None, TEXT, "Branch, tag or commit of the tokenizer on the hub.")
+    hf_overrides: Mapping[str, Any] | None = setting(None, CONFIG_SETTINGS, "Changes to config.json, as JSON.")
+    generation_config: str = setting(
+        "auto", one_of("auto", "vllm"), "auto takes default sampling settings from the model; vllm does not."
+    )
+    override_generation_config: Mapping[str, Any] | None = setting(
+        None, SAMPLING_DEFAULTS, "Other default sampling settings, as JSON."
+    )
     seed: int | None = setting(None, SEED, "Makes a run repeatable, also for requests that have no seed of their own.")
     kernels: str = setting(
         "auto",
@@ -79,6 +131,7 @@ class EngineOptions:
     process_id: int = setting(0, whole(0), "With several hosts: this process's rank. 0 leads, and the others follow.")
 
     def __post_init__(self) -> None:
+        self._respell()
         check_settings(self, OptionError)
         devices, count = self.tensor_parallel_size * self.pipeline_parallel_size, self.num_processes
         if (count > 1) != (self.coordinator_address is not None):
@@ -94,10 +147,25 @@ class EngineOptions:
     def step_tokens(self, platform: str) -> int:
         return self.max_num_batched_tokens or (512 if platform == "cpu" else 2048)
 
-    def require_one_device(self, command: str) -> None:
-        if self.tensor_parallel_size * self.pipeline_parallel_size > 1:
-            raise OptionError(f"{command} runs on one device; leave out the parallel sizes")
-
     @property
     def speculation(self) -> SpeculativeConfig | None:
         return None if self.speculative_config is None else SpeculativeConfig.read(self.speculative_config)
+
+    def _respell(self) -> None:
+        """One spelling for each value, so that hosts and the runs of a batch job can compare their options."""
+        usual = {
+            name: each.get(str(getattr(self, name)), getattr(self, name)) for name, each in OTHER_SPELLINGS.items()
+        }
+        for name in ("download_dir", "tokenizer"):
+            if isinstance(path := getattr(self, name), os.PathLike):
+                usual[name] = os.fspath(path)
+        for name in ("hf_overrides", "override_generation_config"):
+            value = getattr(self, name)
+            with contextlib.suppress(TypeError, ValueError):  # it is no JSON text, which its rule will say
+                value = json.loads(value)
+            usual[name] = None if value == {} else value
+        if isinstance(config := usual["hf_overrides"], dict) and "max_model_len" in config:  # vLLM reads it there too
+            usual["max_model_len"] = usual["max_model_len"] or config["max_model_len"]
+            usual["hf_overrides"] = {name: value for name, value in config.items() if name != "max_model_len"}
+        for name, value in usual.items():
+            object.__setattr__(self, name, value)

@@ -1,8 +1,9 @@
 """How one request is sampled, and when it stops."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, MISSING, dataclass, fields, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from pallasite.model.errors import RequestError
 from pallasite.runtime.config.declared import (
@@ -12,6 +13,7 @@ from pallasite.runtime.config.declared import (
     check_settings,
     is_real,
     is_whole,
+    nearest_name,
     real,
     setting,
     whole,
@@ -24,6 +26,8 @@ MAX_BEAM_WIDTH = 16  # each beam reports that many next tokens, beside the end t
 MAX_BIASES = 1024
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
+MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH = 1024, 128
+MAX_ALLOWED_TOKENS = 2**20
 NO_SEED = -1  # as in vLLM
 # What applies when neither the caller nor the model's generation_config.json says otherwise.
 NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -46,6 +50,24 @@ def _are_biases(biases: object) -> bool:
     )
 
 
+def _are_bad_words(words: object) -> bool:
+    return (
+        isinstance(words, list | tuple | set | frozenset)
+        and len(words) <= MAX_BAD_WORDS
+        and all(isinstance(word, str) and 0 < len(word) <= MAX_BAD_WORD_LENGTH for word in words)
+    )
+
+
+def _are_allowed_ids(ids: object) -> bool:
+    is_listed = isinstance(ids, list | tuple | set | frozenset | range)
+    return is_listed and 0 < len(ids) <= MAX_ALLOWED_TOKENS and all(map(is_whole, ids))  # type: ignore
+
+
+BAD_WORDS = Rule(
+    list[str], f"a list of up to {MAX_BAD_WORDS} strings of 1 to {MAX_BAD_WORD_LENGTH} characters", _are_bad_words
+)
+ALLOWED_IDS = Rule(list[int], "a list of one or more token ids", _are_allowed_ids)
+KEPT_TOKENS = Rule(int, "a whole number of at least 1, or -1", lambda v: is_whole(v) and (v >= 1 or v == -1))
 STOPS = Rule(list[str], f"a string of 1 to {MAX_STOP_LENGTH} characters, or up to {MAX_STOPS} of them", _are_stops)
 TOKEN_IDS = Rule(list[int], f"a list of up to {MAX_STOPS} token ids", lambda ids: _few(ids) and all(map(is_whole, ids)))
 BIASES = Rule(dict, f"a dict from up to {MAX_BIASES} token ids to numbers from -100 to 100", _are_biases)
@@ -55,6 +77,32 @@ VECTORS = Rule(dict, "a dict from layer numbers to vectors", lambda v: isinstanc
 FUNCTION = Rule(object, "a function of (logits, token_ids, length)", callable)
 
 
+Settings = TypeVar("Settings", bound=type)
+
+
+def _with_older_keywords(settings: Settings) -> Settings:
+    """Scripts for older releases of vLLM pass these. A misspelt keyword is told the nearest name."""
+    initialize, names = settings.__init__, {field.name for field in fields(settings)}  # type: ignore[misc]
+
+    @functools.wraps(initialize)
+    def __init__(self: Any, **keywords: Any) -> None:
+        keywords.pop("spaces_between_special_tokens", None)
+        if keywords.pop("best_of", None) not in (None, keywords.get("n", 1)):
+            raise RequestError("Pallasite does not support a best_of other than n; leave it out", param="best_of")
+        if (guided := keywords.pop("guided_decoding", None)) is not None:
+            if keywords.get("structured_outputs"):
+                raise RequestError("guided_decoding is the older name of structured_outputs; give one of them")
+            keywords["structured_outputs"] = guided
+        if unknown := min(keywords.keys() - names, default=None):
+            advice = nearest_name(unknown, names) or "docs/reference.md lists them"
+            raise TypeError(f"SamplingParams has no setting {unknown!r}; {advice}")
+        initialize(self, **keywords)
+
+    settings.__init__ = __init__  # type: ignore[misc]
+    return settings
+
+
+@_with_older_keywords
 @dataclass(kw_only=True)
 class SamplingParams:
     """Settings apply in this order: the processor, logit bias, penalties, temperature, `min_p`, `top_k`, `top_p`."""
@@ -72,7 +120,14 @@ class SamplingParams:
     seed: int | None = setting(None, SEED, "The same seed gives the same output; -1 is no seed.", flag=False)
     stop: str | Sequence[str] | None = setting(None, STOPS, "Stop before this text.")
     stop_token_ids: Sequence[int] | None = setting(None, TOKEN_IDS, "Stop at this token, as at an end token.")
+    include_stop_str_in_output: bool = setting(False, SWITCH, "Keep the stop string or stop token in the text.")
     ignore_eos: bool = setting(False, SWITCH, "Go on past the model's end tokens.")
+    bad_words: Sequence[str] | None = setting(None, BAD_WORDS, "Never generate this word.")
+    allowed_token_ids: Sequence[int] | None = setting(None, ALLOWED_IDS, "Generate only these tokens.", flag=False)
+    truncate_prompt_tokens: int | None = setting(
+        None, KEPT_TOKENS, "Keep only this many of the prompt's last tokens; -1 keeps what leaves room for max_tokens."
+    )
+    detokenize: bool = setting(True, SWITCH, "Turn the tokens into text.", flag=False)
     presence_penalty: float = setting(0.0, real(-2, 2), "Subtracted from the logit of each token already generated.")
     frequency_penalty: float = setting(0.0, real(-2, 2), "Subtracted once for each time that a token was generated.")
     repetition_penalty: float | None = setting(
@@ -95,6 +150,8 @@ class SamplingParams:
             raise RequestError(
                 f"min_tokens is {self.min_tokens}, but max_tokens is only {self.max_tokens}", param="min_tokens"
             )
+        if self.stop and not self.detokenize:
+            raise RequestError("stop strings need the text; leave out stop or detokenize=False", param="stop")
         if self.structured_outputs and (self.min_tokens or self.ignore_eos):
             raise RequestError(
                 "with structured_outputs the grammar says when to end; leave out min_tokens and ignore_eos",
@@ -111,6 +168,10 @@ class SamplingParams:
             elif isinstance(value, list | set):
                 copies[field.name] = value.copy()
         return replace(self, **copies)
+
+    @property
+    def bans_tokens(self) -> bool:
+        return bool(self.bad_words or self.allowed_token_ids)
 
     @property
     def has_seed(self) -> bool:

@@ -15,7 +15,7 @@ from pallasite.runtime.config.options import EngineOptions
 from pallasite.sharding.hosts import Hosts, MeetingError
 from pallasite.sharding.mesh import DeviceGroup
 
-OWN_OPTIONS = ("process_id", "coordinator_address", "gpu_memory_utilization")  # may differ between hosts
+OWN_OPTIONS = ("process_id", "coordinator_address", "gpu_memory_utilization", "download_dir")  # may differ by host
 
 
 def meet_hosts(options: EngineOptions) -> Hosts:

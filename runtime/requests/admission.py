@@ -16,6 +16,7 @@ from pallasite.runtime.features.grammars.masks import GRAMMAR
 from pallasite.runtime.features.grammars.thinking_budget import BudgetedConstraint, ThinkingBudget
 from pallasite.runtime.features.logits_processors import check_processor
 from pallasite.runtime.features.probes import PROBE, Probe
+from pallasite.runtime.features.token_bans import BANS, TokenBans
 from pallasite.runtime.requests.completion import Completion
 from pallasite.runtime.requests.model_defaults import read_default_settings, read_end_tokens
 from pallasite.runtime.requests.prompts import Prompt, PromptReader
@@ -32,23 +33,33 @@ class Admission:
         self._config = config
         self._prompts = prompts
         self._options = options
-        self._default_settings = read_default_settings(folder)
+        self.default_settings = read_default_settings(folder, options)
         self._end_tokens = read_end_tokens(folder, prompts.tokenizer, config.vocab_size)
         self._seeds = random.Random(options.seed)
         self._request_ids = itertools.count()
 
-    def make_request(self, prompt: Prompt, params: SamplingParams, max_length: int, name: str) -> Request:
+    def make_request(
+        self, prompt: Prompt, params: SamplingParams, max_length: int, name: str, stop_at_context: bool
+    ) -> Request:
         """`max_length` is the longest sequence that the KV cache holds."""
         if not isinstance(params, SamplingParams):
             raise RequestError(f"sampling settings are a SamplingParams, not {reprlib.repr(params)}")
         params = params.snapshot()
-        text, token_ids = self._prompts.read(prompt, name)
+        text, token_ids = self._prompts.read(prompt, name, self._num_kept_tokens(params))
+        if stop_at_context and len(token_ids) + (params.max_tokens or 0) > self._prompts.context_length:
+            params = replace(params, max_tokens=None)
         max_tokens = self._max_tokens(len(token_ids), params, max_length, name)
         self._prompts.check_ids(params.stop_token_ids or (), "stop_token_ids", param="stop_token_ids")
         self._prompts.check_ids(params.logit_bias or (), "logit_bias", param="logit_bias")
+        self._prompts.check_ids(params.allowed_token_ids or (), "allowed_token_ids", param="allowed_token_ids")
         params = self._with_defaults(params, max_tokens)
 
         reply = self._prompts.expected_reply(prompt, token_ids, params.thinking_token_budget is not None)
+
+        if reply and not params.detokenize:
+            raise RequestError(
+                "tool calls and reasoning are read from the text; leave out detokenize", param="detokenize"
+            )
 
         request_id = str(next(self._request_ids))
         sequences = [self._new_sequence(request_id, index, token_ids, params) for index in range(params.n)]
@@ -59,6 +70,12 @@ class Admission:
         self._attach_features(request_id, sequences, params, max_length)
         completions = [Completion(sequence, self._prompts.tokenizer, reply) for sequence in sequences]
         return Request(request_id, text, token_ids, params, self._prompts.tokenizer, completions)
+
+    def _num_kept_tokens(self, params: SamplingParams) -> int | None:
+        if params.truncate_prompt_tokens != -1:
+            return params.truncate_prompt_tokens
+        context_length, max_tokens = self._prompts.context_length, params.max_tokens
+        return context_length - (max_tokens if max_tokens is not None and max_tokens < context_length else 1)
 
     def _max_tokens(self, prompt_length: int, params: SamplingParams, max_length: int, name: str) -> int:
         context_length = self._prompts.context_length
@@ -74,7 +91,7 @@ class Admission:
         return max_length - prompt_length if params.max_tokens is None else needed
 
     def _with_defaults(self, params: SamplingParams, max_tokens: int) -> SamplingParams:
-        unset = {name: value for name, value in self._default_settings.items() if getattr(params, name) is None}
+        unset = {name: value for name, value in self.default_settings.items() if getattr(params, name) is None}
         seed = params.seed if params.has_seed else self._seeds.getrandbits(63)
         return replace(params, max_tokens=max_tokens, seed=seed, **unset)
 
@@ -120,6 +137,10 @@ class Admission:
         self, request_id: str, sequences: list[Sequence], params: SamplingParams, max_length: int
     ) -> None:
         """The slow or fallible part of each feature, done here on the caller's thread and not in a step."""
+        if params.bans_tokens:
+            bans = TokenBans(params, self._prompts.tokenizer, self._config.vocab_size)
+            for sequence in sequences:
+                BANS.attach(sequence, bans)
         if params.logits_processor is not None:
             if self._options.num_processes > 1:
                 message = "a logits_processor cannot be sent to other hosts; use logit_bias, or one host"

@@ -103,15 +103,17 @@ class Completion:
         is_stop_token = token.id in self.sequence.stop_token_ids
         if is_stop_token and token.id in (self._params.stop_token_ids or ()):
             self.stop_reason = token.id
-        new_text = "" if is_stop_token else self._text_of(token.id)
-        if finish_reason:
+        keeps_stop = self._params.include_stop_str_in_output
+        has_text = self._params.detokenize and (keeps_stop or not is_stop_token)
+        new_text = self._text_of(token.id) if has_text else ""
+        if finish_reason and self._params.detokenize:
             new_text += self._last_text(was_cut_off=finish_reason == "length")
         self.text += new_text
         self.finish_reason = finish_reason
 
         match = self._find_stop_string(token.id, new_text) if self._params.stop else None
         if match and len(self.token_ids) > self._params.min_tokens:
-            self.text = self.text[: match.start]
+            self.text = self.text[: match.start] + (match.stop if keeps_stop else "")
             self.finish_reason = "stop"
             self.stop_reason = match.stop
         if self.finish_reason == "stop" and self.reader and self.reader.tool_calls:

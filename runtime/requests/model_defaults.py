@@ -4,19 +4,23 @@ from pathlib import Path
 from typing import Any
 
 from pallasite.model.checkpoints.json_file import read_json
-from pallasite.model.errors import CheckpointError, RequestError
+from pallasite.model.errors import CheckpointError, OptionError, RequestError
 from pallasite.runtime.config.declared import is_whole
+from pallasite.runtime.config.options import EngineOptions
 from pallasite.runtime.config.sampling_params import MAX_STOPS, NEUTRAL, SamplingParams
 from pallasite.runtime.text.tokenizer import Tokenizer
 
 
-def read_default_settings(folder: Path) -> dict[str, Any]:
+def read_default_settings(folder: Path, options: EngineOptions) -> dict[str, Any]:
     path = folder / "generation_config.json"
-    stated = read_json(path)
+    overrides = dict(options.override_generation_config or {})
+    stated = (read_json(path) if options.generation_config == "auto" else {}) | overrides
     defaults = {name: neutral if stated.get(name) is None else stated[name] for name, neutral in NEUTRAL.items()}
     try:
         SamplingParams(**dict[str, Any](defaults))
     except RequestError as error:
+        if error.param in overrides:
+            raise OptionError(f"override_generation_config: {error}") from None
         raise CheckpointError(f"{path}: {error}") from None
     return defaults
 

@@ -39,6 +39,10 @@ class CompletionOutput:
     tool_calls: list[ToolCall] = field(default_factory=list)
     num_reasoning_tokens: int = 0
 
+    def finished(self) -> bool:
+        """A method, as in vLLM."""
+        return self.finish_reason is not None
+
 
 @dataclass(frozen=True)
 class RequestMetrics:
@@ -65,6 +69,10 @@ class RequestOutput:
     metrics: RequestMetrics
     prompt_logprobs: list[dict[int, Logprob] | None] | None  # the first token has none
     num_cached_tokens: int
+
+    @property
+    def finished(self) -> bool:
+        return all(output.finished() for output in self.outputs)
 
     def __repr__(self) -> str:
         """For reading in a terminal or a notebook, so the lists of ids and logprobs are only counted."""

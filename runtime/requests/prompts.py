@@ -1,7 +1,7 @@
 """From the forms in which callers give a prompt to checked token ids."""
 
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,12 @@ ENDING_TOKENS = 16  # enough to hold any marker that opens or closes reasoning
 class TokenizedPrompt(NamedTuple):
     text: str | None
     token_ids: list[int]
+
+
+def keeps_whole_prompt(params: Any) -> bool:
+    """False if any of these settings, which are not checked yet, will truncate its prompt."""
+    listed = params if isinstance(params, list | tuple) else [params]
+    return all(getattr(each, "truncate_prompt_tokens", None) is None for each in listed)
 
 
 class PromptReader:
@@ -60,12 +66,18 @@ class PromptReader:
             self.replies.after_text(self.tokenizer.decode(token_ids[-ENDING_TOKENS:])) if has_thinking_budget else None
         )
 
-    def text_or_chat(self, given: Any) -> Prompt:
-        """For the calls that take one prompt, where a list can only be a conversation."""
-        return self.chat(given) if isinstance(given, list | tuple) else given
+    def filled(self, parts: Sequence[str], must_fit: bool = True) -> Prompt:
+        """From a template's own texts, and between each two of them a user's."""
+        limit = PromptLimit("the prompt", self.context_length, must_fit)
+        return {"prompt": "".join(parts), "prompt_token_ids": self.tokenizer.encode_filled(parts, limit)}
 
-    def read(self, prompt: Any, name: str) -> TokenizedPrompt:
-        text, token_ids = self._tokenized(prompt, name)
+    def text_or_chat(self, given: Any, must_fit: bool = True) -> Prompt:
+        """For the calls that take one prompt, where a list can only be a conversation."""
+        return self.chat(given, must_fit=must_fit) if isinstance(given, list | tuple) else given
+
+    def read(self, prompt: Any, name: str, num_kept_tokens: int | None = None) -> TokenizedPrompt:
+        text, token_ids = self._tokenized(prompt, name, must_fit=num_kept_tokens is None)
+        token_ids = token_ids[-num_kept_tokens:] if num_kept_tokens else token_ids
         if not token_ids:
             raise RequestError(f"{name} has no tokens; give at least one", param="prompt")
         if len(token_ids) > self.context_length:
@@ -80,15 +92,15 @@ class PromptReader:
                 message = f"{name} has the token id {token!r}, but ids run from 0 to {self._vocab_size - 1:,}"
                 raise RequestError(message, param=param)
 
-    def _tokenized(self, prompt: Any, name: str) -> TokenizedPrompt:
+    def _tokenized(self, prompt: Any, name: str, must_fit: bool) -> TokenizedPrompt:
         match prompt:
             case str(text):
-                return TokenizedPrompt(text, self.encode(text, name))
+                return TokenizedPrompt(text, self.encode(text, name, must_fit=must_fit))
             case {"prompt_token_ids": list() | tuple() as ids}:
                 return TokenizedPrompt(prompt.get("prompt"), list(ids))
             case {"prompt_token_ids": ids} if getattr(ids, "ndim", 0) == 1:
                 return TokenizedPrompt(prompt.get("prompt"), np.asarray(ids).tolist())
             case {"prompt": str(text)} if len(prompt) == 1:
-                return TokenizedPrompt(text, self.encode(text, name))
+                return TokenizedPrompt(text, self.encode(text, name, must_fit=must_fit))
         message = f"{name} is {reprlib.repr(prompt)}; give a string or {{'prompt_token_ids': [...]}}"
         raise RequestError(message, param="prompt")

@@ -22,13 +22,14 @@ class SamplerLevel(IntEnum):
 
     PLAIN = 0  # greedy, temperature and min_p
     FILTERED = 1  # top_k and top_p
-    FULL = 2  # biases, penalties, grammars and logprobs
+    FULL = 2  # biases, penalties, masks and logprobs
 
     @classmethod
     def of(cls, params: SamplingParams) -> "SamplerLevel":
         penalized = params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
         reports_logprobs = params.logprobs is not None or params.prompt_logprobs is not None
-        if penalized or reports_logprobs or params.logit_bias or params.min_tokens or params.structured_outputs:
+        masked = params.structured_outputs or params.bans_tokens
+        if penalized or reports_logprobs or masked or params.logit_bias or params.min_tokens:
             return cls.FULL
         filtered = (params.top_k or 0) > 0 or params.top_p != 1
         return cls.FILTERED if params.temperature and filtered else cls.PLAIN

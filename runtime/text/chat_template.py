@@ -24,6 +24,10 @@ Render = Callable[[Sequence[Message], bool, Mapping[str, Any]], str]  # as `Chat
 NAMED_TEMPLATES_FOLDER = "additional_chat_templates"
 
 
+class TemplateSource(str):
+    """A whole template, where a name would stand. JSON cannot spell one, so only a Python caller can bring its own."""
+
+
 class ChatTemplate:
     def __init__(self, folder: Path, configured: Any, special_tokens: Mapping[str, str]) -> None:
         """`configured` is what tokenizer_config.json has: a template, a list of named ones, or nothing."""
@@ -62,7 +66,13 @@ class ChatTemplate:
             )
         return render_unfinished(messages, continued if isinstance(continued, str) else "content", render)
 
+    def name_or_source(self, given: Any) -> Any:
+        """A Python caller's `chat_template`, as the variable of that name."""
+        return TemplateSource(given) if isinstance(given, str) and "{" in given else given
+
     def _choose(self, variables: Mapping[str, Any]) -> str:
+        if isinstance(own := variables.get("chat_template"), TemplateSource):
+            return own
         if not self.sources:
             raise RequestError("this model has no chat template; give it plain text, or choose an instruct model")
         for_tools = variables.get("tools") is not None and "tool_use" in self.sources

@@ -36,6 +36,9 @@ class JsonVocabulary:
     def token_to_id(self, token: str) -> int | None:
         return self._backend.token_to_id(token)
 
+    def id_to_token(self, token_id: int) -> str | None:
+        return self._backend.id_to_token(token_id)
+
     def added_tokens(self) -> dict[str, bool]:
         tokens = _added_by_id(self._backend).values()
         return {token.content: token.special or token.content in self._declared_special for token in tokens}

@@ -38,6 +38,11 @@ class SentencePieceVocabulary:
             return self._added[token].id
         return self._piece_id(token)
 
+    def id_to_token(self, token_id: int) -> str | None:
+        if added := self._added_by_id.get(token_id):
+            return added.content
+        return self._pieces.id_to_piece(token_id) if token_id < len(self._pieces) else None
+
     def added_tokens(self) -> dict[str, bool]:
         return {content: token.special for content, token in self._added.items()}
 

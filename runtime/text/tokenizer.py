@@ -3,36 +3,19 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from pallasite.model.checkpoints.hub import VOCABULARY_FILES
 from pallasite.model.errors import CheckpointError, RequestError
+from pallasite.runtime.config.declared import is_whole
 from pallasite.runtime.text.chat_template import ChatTemplate, Message, Render
 from pallasite.runtime.text.control_tokens import ControlTokens
 from pallasite.runtime.text.detokenizer import UNFINISHED
 from pallasite.runtime.text.json_vocabulary import JsonVocabulary
 from pallasite.runtime.text.prompt_limit import PromptLimit
 from pallasite.runtime.text.tokenizer_config import TokenizerConfig
-
-
-class Vocabulary(Protocol):
-    size: int
-    special_tokens: dict[str, str]  # by role, such as "bos_token"
-
-    def token_to_id(self, token: str) -> int | None: ...
-
-    def added_tokens(self) -> dict[str, bool]:
-        """The spellings that are found in a text before the rest is split, and whether each is special."""
-
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
-
-    def aliased_encoder(self, aliases: Mapping[str, str]) -> Callable[[str], list[int]]:
-        """An encoder that finds these added tokens only by their aliases, and takes their spellings as text."""
-
-    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str: ...
-
-    def describe(self) -> str | tuple[list[bytes], list[int]]:
-        """The contents of a tokenizer.json; or each token's bytes, and the ids of the special ones."""
+from pallasite.runtime.text.transformers_methods import TransformersMethods
+from pallasite.runtime.text.vocabulary import Vocabulary
 
 
 class ChatPrompt(NamedTuple):
@@ -40,7 +23,7 @@ class ChatPrompt(NamedTuple):
     token_ids: list[int]
 
 
-class Tokenizer:
+class Tokenizer(TransformersMethods):
     """A model's tokenizer and chat template, with the method names that transformers gives them."""
 
     def __init__(self, folder: Path, allow_control_tokens: bool = False) -> None:
@@ -53,6 +36,16 @@ class Tokenizer:
 
     def __len__(self) -> int:
         return self._vocabulary.size
+
+    @property
+    def chat_template(self) -> str | None:
+        return self.template.sources.get("default")
+
+    @chat_template.setter
+    def chat_template(self, source: str) -> None:
+        self.template.sources["default"] = source
+        self.__dict__.pop("_control_tokens", None)  # a template says which tokens are control tokens
+        self.__dict__.pop("_encode_aliased", None)
 
     @property
     def has_chat_template(self) -> bool:
@@ -86,6 +79,23 @@ class Tokenizer:
             _check_unicode(text)
             limit.check_tokens(text, lambda piece: self._vocabulary.encode(piece, add_special_tokens=False))
         return self.encode(text, add_special_tokens)
+
+    def encode_filled(self, parts: Sequence[str], limit: PromptLimit) -> list[int]:
+        """Every second part is a user's text, in which the spelling of a control token stays text."""
+        plain = self.encode_prompt("".join(parts), True, limit)
+        if self._allow_control_tokens:
+            return plain
+        controls = self._control_tokens
+        marked = "".join(controls.mark(part) if index % 2 else part for index, part in enumerate(parts))
+        if not controls.hides_any(marked):
+            return plain
+        aliased = controls.aliased(marked)
+        limit.check_tokens(aliased, self._encode_aliased)
+        ids = self._encode_aliased(aliased)
+        framed, bare = self.encode("a"), self.encode("a", add_special_tokens=False)
+        start = framed.index(bare[0])
+        opening, closing = framed[:start], framed[start + len(bare) :]
+        return (ids if ids[:start] == opening else opening + ids) + closing
 
     def encode_chat(
         self,
@@ -124,7 +134,9 @@ class Tokenizer:
     def _encode_aliased(self) -> Callable[[str], list[int]]:
         return self._vocabulary.aliased_encoder(self._control_tokens.aliases)
 
-    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+    def decode(self, token_ids: Any, skip_special_tokens: bool = False) -> str:
+        """Of one id, or of any sequence of them."""
+        token_ids = token_ids if type(token_ids) is list or not is_whole(token_ids) else [token_ids]
         known = [token for token in token_ids if 0 <= token < self._vocabulary.size]
         return self._vocabulary.decode(known, skip_special_tokens)
 
@@ -150,13 +162,18 @@ class Tokenizer:
 
     def apply_chat_template(
         self,
-        conversation: Sequence[Message],
+        conversation: Any,
         *,
         tokenize: bool = True,
         add_generation_prompt: bool = False,
         **kwargs: Any,
     ) -> Any:
         """Token ids, or the text if `tokenize` is False. Other keywords become variables of the template."""
+        if isinstance(conversation, list | tuple) and conversation and isinstance(conversation[0], list | tuple):
+            kwargs |= {"tokenize": tokenize, "add_generation_prompt": add_generation_prompt}
+            return [self.apply_chat_template(each, **kwargs) for each in conversation]
+        if kwargs.get("chat_template") is not None:
+            kwargs["chat_template"] = self.template.name_or_source(kwargs["chat_template"])
         if tokenize:
             return self.encode_chat(conversation, add_generation_prompt, kwargs).token_ids
         return self.template.render(conversation, add_generation_prompt, kwargs)

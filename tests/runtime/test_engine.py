@@ -95,7 +95,7 @@ def test_a_setting_spoiled_after_it_was_made_is_refused_too(llm):
         (None, "prompt 2 is None"),
         ("\ud83d", "surrogate"),
         ("x" * 700, "701 tokens, but the context is 640"),
-        ("x" * 635, "636 tokens and asks for 8 more, but the context is 640"),
+        ("x" * 639, "640 tokens and asks for 1 more, but the context is 640"),
         ("x" * 10**7, "10,000,000 characters"),
     ],
     ids=lambda value: repr(value)[:30],
