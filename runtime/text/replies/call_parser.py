@@ -37,6 +37,7 @@ class CallParser:
         self._tools = tools
 
     def call(self, syntax: CallSyntax) -> Parser[FunctionCall]:
+        self._cursor.check_patience()
         parts = parts_of(syntax.call)
         for part, following in zip(parts, [*parts[1:], ""], strict=True):
             if part == "$json":
@@ -158,6 +159,7 @@ class CallParser:
     def _python_arguments(self) -> Parser[dict[str, Any]]:
         cursor, arguments = self._cursor, {}
         while not (yield from cursor.foresee(cursor.expect(")"))):
+            cursor.check_patience()
             key = yield from self._python_keyword()
             literal = yield from cursor.attempt(self._python_literal())
             arguments[key] = literal[0] if literal else (yield from self._unescaped_string())

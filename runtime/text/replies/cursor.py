@@ -15,6 +15,8 @@ T = TypeVar("T")
 Parser = Generator[None, None, T]
 
 SPACE = re.compile(r"\s*")
+# A model in a loop can open a call thousands of times, and each attempt would read to the end while all streams wait.
+LONG_REWIND, MAX_LONG_REWINDS = 1000, 8
 
 
 class MismatchError(Exception):
@@ -33,6 +35,11 @@ class Cursor:
         self.position = 0
         self.has_ended = False
         self.was_cut_off = False
+        self._num_long_rewinds = 0
+
+    def check_patience(self) -> None:
+        if self._num_long_rewinds >= MAX_LONG_REWINDS:
+            raise MismatchError
 
     def forget_read_text(self) -> None:
         self.text = self.text[self.position :]
@@ -62,6 +69,7 @@ class Cursor:
     def skip_to(self, word: str) -> Parser[None]:
         while (found := self.text.find(word, self.position)) < 0:
             if self.has_ended:
+                self.position = len(self.text)
                 raise MismatchError
             self.position = max(self.position, len(self.text) - len(word) + 1)
             yield
@@ -91,6 +99,7 @@ class Cursor:
         try:
             return (yield from parser)
         except MismatchError:
+            self._num_long_rewinds += self.position - start > LONG_REWIND
             self.position = start
             return None
 

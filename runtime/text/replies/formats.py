@@ -69,6 +69,7 @@ class ReasoningFormat:
     opening: str
     closing: str
     _: KW_ONLY
+    always_separated: bool = False  # if the text with its markers skipped would make no sense
     # Models that write a reply as several messages, each on a channel, have headers between the parts.
     next_message: str = ""
     answer_opening: str = ""
@@ -156,11 +157,12 @@ REASONING_FORMATS = {
     "openai_gptoss": ReasoningFormat(
         "<|channel|>analysis<|message|>",
         "<|end|>",
+        always_separated=True,
         next_message="<|start|>assistant",
         answer_opening="<|channel|>final<|message|>",
         other_headers=("<|end|>", "<|channel|>commentary<|message|>", "<|channel|>final <|constrain|>json<|message|>"),
     ),
-    "gemma4": ReasoningFormat("<|channel>thought\n", "<channel|>"),
+    "gemma4": ReasoningFormat("<|channel>thought\n", "<channel|>", always_separated=True),
     "mistral": ReasoningFormat("[THINK]", "[/THINK]"),
     "think": ReasoningFormat("<think>", "</think>"),
 }

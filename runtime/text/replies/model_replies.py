@@ -117,7 +117,9 @@ class ModelReplies:
         prompt = self._tokenizer.encode_chat(messages, add_generation_prompt, variables, limit, render)
 
         start = self._start_after(prompt.text, messages[-1], variables.get("continue_final_message"))
-        is_separated = options.asks_to_separate or self._reasoning_parser is not None
+        thinking = self._reasoning_format
+        by_default = self._reasoning_parser is not None or (thinking is not None and thinking.always_separated)
+        is_separated = options.asks_to_separate or by_default
         return Chat(prompt, self._expected(tool_use, start, is_separated))
 
     def after_text(self, prompt_ending: str) -> ExpectedReply:
