@@ -3,6 +3,8 @@
 #include "bindings.h"
 
 #include "attention_bindings.h"
+#include "latent_bindings.h"
+#include "mamba_bindings.h"
 #include "matmul_bindings.h"
 #include "recurrence_bindings.h"
 #include "rowwise_bindings.h"

@@ -9,7 +9,18 @@ from pathlib import Path
 import jax
 
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")  # each needs more of the processor than the one before
-KERNELS = ("matmul", "grouped_matmul", "norm", "add_norm", "activate", "attention", "convolve", "allocate")
+KERNELS = (
+    "matmul",
+    "grouped_matmul",
+    "norm",
+    "add_norm",
+    "activate",
+    "attention",
+    "latent_attention",
+    "mamba",
+    "convolve",
+    "allocate",
+)
 
 
 class UnavailableError(RuntimeError):

@@ -9,7 +9,7 @@ import numpy as np
 
 from pallasite.model.config import ModelConfig
 from pallasite.model.decoder import Decoder
-from pallasite.model.formats.matrix import AnyMatrix
+from pallasite.model.formats.matrix import PackedMatrix
 from pallasite.model.layers.cache import FixedState
 from pallasite.model.ops.reference import Ops
 from pallasite.model.partition import TensorCut
@@ -73,7 +73,7 @@ class Model:
         """A tensor made whole again, in the plain layout, on the host."""
         stage = next(stage for stage in self.stages if name in stage.tensors)
         shares = [stage.devices.share(stage.tensors[name], place) for place in range(len(stage.devices))]
-        unpacked = [self.ops.unpack(share) if isinstance(share, AnyMatrix) else share for share in shares]
+        unpacked = [self.ops.unpack(share) if isinstance(share, PackedMatrix) else share for share in shares]
         return stage.cuts[name].join(jax.tree.map(np.asarray, unpacked))
 
     def with_tensors(self, source: Source, names: set[Name]) -> Self:

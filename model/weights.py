@@ -16,6 +16,9 @@ from pallasite.model.partition import TensorAxes, TensorCut
 from pallasite.sharding.axes import Axis
 from pallasite.sharding.mesh import DeviceGroup
 
+# The ops read these matrices along either axis, so they are floats in the plain layout, whatever the others are.
+UNPACKED_BLOCKS = ("latent_up",)
+
 
 class Name(NamedTuple):
     block: str
@@ -42,7 +45,7 @@ class WeightFormats:
         return sorted({self.of(Name("head", None)).name, self.of(Name("qkv", 0)).name})
 
     def of(self, name: Name) -> WeightFormat:
-        if not self.quantization or name.block in ("positions", "router"):
+        if not self.quantization or name.block in ("positions", "router", *UNPACKED_BLOCKS):
             return FORMATS[self.dtype]
         format = FORMATS[self.quantization]
         # Errors in the embedding and the head reach the logits undamped, so they keep 8 bits.
@@ -95,7 +98,7 @@ class Loader:
         with jax.default_device(next(iter(self.devices.local.values()), None)):
             tensor = self.source.read(name, outputs, inputs)
             plain = tensor.values.astype("float32") if inputs is None else self._converted(name, tensor)
-        pack: Any = jax.device_put if inputs is None else self.ops.pack
+        pack: Any = jax.device_put if inputs is None or name.block in UNPACKED_BLOCKS else self.ops.pack
         self.tensors[name] = self.devices.distribute(lambda place: pack(cut.share(plain, place)))
         if inputs is not None:
             jax.block_until_ready(self.tensors[name])
@@ -105,6 +108,8 @@ class Loader:
     def _converted(self, name: Name, matrix: Matrix) -> Matrix:
         """A matrix that arrives quantized keeps its own format, since a second rounding would add to its error."""
         wanted = self.formats.of(name)
+        if name.block in UNPACKED_BLOCKS:
+            return Matrix.of(matrix.dequantize(wanted.code_type))
         if matrix.format.is_quantized or matrix.format == wanted:
             return matrix
         return quantize(matrix, wanted, self._importance(name, matrix))

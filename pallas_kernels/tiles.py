@@ -56,6 +56,7 @@ class Generation:
     prefill: AttentionTile
     prefill_8_bit: AttentionTile  # decoding an 8-bit cache takes registers
     decode: tuple[tuple[str, AttentionTile], ...]  # by back end, fastest first
+    latent_attention: AttentionTile
 
     def preferring(self, backend: str) -> "Generation":
         """The same table with one back end's entries first, even where they are slower."""
@@ -85,6 +86,7 @@ def _untuned(name: str, shared_bytes: int, target: Target, blocks: int) -> Gener
         prefill=AttentionTile(64, 2, warps=8),  # four warps would spill on heads of 128
         prefill_8_bit=AttentionTile(32, 2),
         decode=(("triton", AttentionTile(16, 3, 4, blocks)),),
+        latent_attention=AttentionTile(16, 2, 8, blocks // 2),
     )
 
 
@@ -108,6 +110,7 @@ HOPPER = Generation(
     prefill=AttentionTile(128, 3, warps=8),
     prefill_8_bit=AttentionTile(128, 3, warps=8),
     decode=(("triton", AttentionTile(16, 3, blocks=528)), ("mosaic", AttentionTile(64, 2, blocks=264))),
+    latent_attention=AttentionTile(16, 2, 8, blocks=264),
 )
 
 ADA = _untuned("ada", 101_376, Target(native_fp8=True), blocks=256)

@@ -11,14 +11,17 @@ MESH_AXES: dict[str, str | None] = {
     "heads": TENSOR,
     "kv_heads": TENSOR,  # of the weights, and of the KV pool
     "mlp": TENSOR,  # also within each expert
+    "channels": TENSOR,  # of a convolution that has no heads
     "vocab": TENSOR,
     "width": None,
     "head": None,  # the elements of one head
+    "latent": None,  # what latent attention compresses a token to
     "experts": None,
     "positions": None,
 }
 WEIGHT_GROUP = 32  # quantized weights have a scale for so many inputs, so a cut of the inputs must not part them
-UNITS = {"mlp": WEIGHT_GROUP, "vocab": 128}  # shares are multiples of these; 128 is a tile of the GPU's kernels
+# Shares are multiples of these. 128 is a tile of the GPU's kernels.
+UNITS = {"mlp": WEIGHT_GROUP, "channels": WEIGHT_GROUP, "vocab": 128}
 
 
 class Cut(NamedTuple):
@@ -82,11 +85,18 @@ class Heads(NamedTuple):
 
     @property
     def query_axis(self) -> Axis:
-        return _HeadsAxis("heads", self.queries * self.head_size, self)
+        return self.query_axis_of(self.head_size)
 
     @property
     def kv_axis(self) -> Axis:
-        return _HeadsAxis("kv_heads", self.keys * self.head_size, self)
+        return self.kv_axis_of(self.head_size)
+
+    def query_axis_of(self, size: int) -> Axis:
+        """An axis with `size` entries for each query head, which go to that head's device."""
+        return _HeadsAxis("heads", self.queries * size, self, size)
+
+    def kv_axis_of(self, size: int) -> Axis:
+        return _HeadsAxis("kv_heads", self.keys * size, self, size)
 
     def cuts(self, shards: int) -> tuple[Cut, Cut]:
         """Of the query heads and of the KV heads, counted in heads."""
@@ -112,7 +122,8 @@ class Heads(NamedTuple):
 @dataclass(frozen=True)
 class _HeadsAxis(Axis):
     heads: Heads
+    entries_a_head: int
 
     def cut(self, shards: int) -> Cut:
         queries, keys = self.heads.cuts(shards)
-        return (queries if self.name == "heads" else keys).times(self.heads.head_size)
+        return (queries if self.name == "heads" else keys).times(self.entries_a_head)

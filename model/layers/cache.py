@@ -5,7 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import jax
+
 from pallasite.model.ops.attention_types import KVPages, KVShape
+from pallasite.model.ops.latent_types import LatentShape
 from pallasite.model.ops.reference import Ops
 from pallasite.model.ops.state_types import StateSlots
 
@@ -25,6 +28,24 @@ class PagedKV:
 
 
 @dataclass(frozen=True)
+class PagedLatents:
+    """A latent and a rotary key for each token, in pages."""
+
+    shape: LatentShape
+
+    @property
+    def window(self) -> None:
+        return None
+
+    @jax.jit(static_argnums=(0, 1, 2, 3))  # so that the arrays which are dropped are never made
+    def new_pages(self, ops: Ops, count: int, cache_dtype: str) -> KVPages:
+        """Both lie as the values of one KV head do."""
+        rotary = ops.new_pages(count, KVShape(1, self.shape.rotary_size), cache_dtype)
+        latents = ops.new_pages(count, KVShape(1, self.shape.rank), cache_dtype)
+        return KVPages(rotary.values, latents.values, rotary.value_scales, latents.value_scales)
+
+
+@dataclass(frozen=True)
 class FixedState:
     """A state of one size for each sequence, however long it is, in slots."""
 
@@ -37,7 +58,7 @@ class FixedState:
 
 
 # What a mixer may declare. Another kind of cache is another class here, which `LayerGroups` gives a place.
-CacheSpec = PagedKV | FixedState
+CacheSpec = PagedKV | PagedLatents | FixedState
 
 
 class Place(NamedTuple):
@@ -110,4 +131,6 @@ class LayerGroups:
 
 
 def _have_like_pages(first: CacheSpec, second: CacheSpec) -> bool:
-    return not isinstance(first, FixedState) and not isinstance(second, FixedState) and first.shape == second.shape
+    if isinstance(first, FixedState) or isinstance(second, FixedState):
+        return False
+    return type(first) is type(second) and first.shape == second.shape

@@ -9,10 +9,12 @@ from pallasite.cpu_kernels.calls import recurrence, rowwise
 from pallasite.cpu_kernels.calls.buffers import allocate
 from pallasite.cpu_kernels.library import Library
 from pallasite.cpu_kernels.panels import Arena
-from pallasite.model.formats.matrix import AnyMatrix, Matrix, PackedMatrix, as_packed
+from pallasite.model.formats.matrix import AnyMatrix, Matrix, PackedMatrix, as_packed, as_plain
 from pallasite.model.ops.attention_types import AttentionSpec, KVPages, KVShape, Rotation
 from pallasite.model.ops.batch import Batch, ExpertBatch, FlatBatch
-from pallasite.model.ops.cpu import attention, products
+from pallasite.model.ops.cpu import attention, latent_attention, mamba, products
+from pallasite.model.ops.latent_types import LatentInputs, LatentSpec
+from pallasite.model.ops.mamba_types import MambaSpec, MambaWeights
 from pallasite.model.ops.reference import Activation, Ops
 from pallasite.model.ops.state_types import StateSlots
 
@@ -108,6 +110,17 @@ class CpuOps(Ops):
     ) -> tuple[Float[Array, "tokens heads*head"], KVPages]:
         return attention.attention(self.library, qkv, rotation, pages, batch, spec)
 
+    def latent_attention(
+        self,
+        inputs: LatentInputs,
+        up: AnyMatrix,
+        rotation: Rotation,
+        pages: KVPages,
+        batch: FlatBatch,
+        spec: LatentSpec,
+    ) -> tuple[Float[Array, "tokens heads*value"], KVPages]:
+        return latent_attention.latent_attention(self.library, inputs, as_plain(up), rotation, pages, batch, spec)
+
     # Recurrent state
 
     def new_states(self, shape: tuple[int, ...]) -> Float[Array, "slots *shape"]:
@@ -124,6 +137,17 @@ class CpuOps(Ops):
     ) -> tuple[Float[Array, "tokens channels"], StateSlots]:
         y, slots = recurrence.convolve(self.library, x, weights, bias, silu, states.convolution, _state_batch(batch))
         return y, states._replace(convolution=slots)
+
+    def mamba(
+        self,
+        convolved: Float[Array, "tokens channels"],
+        projected: Float[Array, "tokens inner+channels+heads"],
+        weights: MambaWeights,
+        states: StateSlots,
+        batch: FlatBatch,
+        spec: MambaSpec,
+    ) -> tuple[Float[Array, "tokens inner"], StateSlots]:
+        return mamba.mamba(self.library, convolved, projected, weights, states, _state_batch(batch), spec)
 
 
 def _state_batch(batch: FlatBatch) -> recurrence.StateBatch:

@@ -8,9 +8,12 @@ from jaxtyping import Array, Float, Int
 from pallasite.model.formats.matrix import AnyMatrix, Matrix
 from pallasite.model.ops.attention_types import AttentionSpec, KVPages, Rotation
 from pallasite.model.ops.batch import Batch, ExpertBatch, FlatBatch
-from pallasite.model.ops.gpu import attention, products
+from pallasite.model.ops.gpu import attention, latent_attention, mamba, products
 from pallasite.model.ops.gpu.kernel_set import KernelSet
+from pallasite.model.ops.mamba_types import MambaSpec, MambaWeights
 from pallasite.model.ops.reference import Activation, Ops
+from pallasite.model.ops.reference.latent_attention import AbsorbedQueries
+from pallasite.model.ops.state_types import StateSlots
 from pallasite.pallas_kernels.tiles import GENERATIONS, Generation, Target
 from pallasite.pallas_kernels.triton import norm as triton_norm
 
@@ -133,3 +136,25 @@ class GpuOps(Ops):
         if not self.attention_backends:
             return super().attention(qkv, rotation, pages, batch, spec)
         return attention.attention(self._kernels(self.attention_backends), qkv, rotation, pages, batch, spec)
+
+    def _attend_to_latents(
+        self, queries: AbsorbedQueries, pages: KVPages, batch: FlatBatch, scale: float
+    ) -> Float[Array, "tokens heads rank"]:
+        if not self.attention_backends:
+            return super()._attend_to_latents(queries, pages, batch, scale)
+        return latent_attention.attend(self._kernels(self.attention_backends), queries, pages, batch, scale)
+
+    # Recurrent state: these kernels are checked, and dropped, with attention's
+
+    def mamba(
+        self,
+        convolved: Float[Array, "tokens channels"],
+        projected: Float[Array, "tokens inner+channels+heads"],
+        weights: MambaWeights,
+        states: StateSlots,
+        batch: FlatBatch,
+        spec: MambaSpec,
+    ) -> tuple[Float[Array, "tokens inner"], StateSlots]:
+        if not self.attention_backends:
+            return super().mamba(convolved, projected, weights, states, batch, spec)
+        return mamba.mamba(self._target, convolved, projected, weights, states, batch, spec)

@@ -1,6 +1,7 @@
 """The interface that blocks call, and the base class whose methods kernels override."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,7 +11,10 @@ from jaxtyping import Array, Float, Int
 from pallasite.model.formats.matrix import AnyMatrix, Matrix, as_plain
 from pallasite.model.ops.attention_types import AttentionSpec, KVPages, KVShape, Rotation
 from pallasite.model.ops.batch import Batch, ExpertBatch, FlatBatch
-from pallasite.model.ops.reference import attention, products, recurrence, rowwise
+from pallasite.model.ops.latent_types import LatentInputs, LatentSpec
+from pallasite.model.ops.mamba_types import MambaSpec, MambaWeights
+from pallasite.model.ops.reference import attention, latent_attention, mamba, products, recurrence, rowwise
+from pallasite.model.ops.reference.latent_attention import AbsorbedQueries
 from pallasite.model.ops.reference.pages import new_pages
 from pallasite.model.ops.reference.products import total
 from pallasite.model.ops.reference.rowwise import Activation
@@ -147,6 +151,24 @@ class Ops:
         """Rotate, write keys and values to their pages in place, then attend. `qkv` is all q, all k, all v."""
         return attention.attention(total(qkv), rotation, pages, batch, spec, self.dtype)
 
+    def latent_attention(
+        self,
+        inputs: LatentInputs,
+        up: AnyMatrix,
+        rotation: Rotation,
+        pages: KVPages,
+        batch: FlatBatch,
+        spec: LatentSpec,
+    ) -> tuple[Float[Array, "tokens heads*value"], KVPages]:
+        """Rotate, cache the latents in place, then attend. `up` has each head's rows for keys, then for values."""
+        weights = as_plain(up).dequantize(self.dtype)
+        return latent_attention.latent_attention(inputs, weights, rotation, pages, batch, spec, self._attend_to_latents)
+
+    def _attend_to_latents(
+        self, queries: AbsorbedQueries, pages: KVPages, batch: FlatBatch, scale: float
+    ) -> Float[Array, "tokens heads rank"]:
+        return latent_attention.attend(queries, pages, batch, scale)
+
     # Recurrent state
 
     def new_states(self, shape: tuple[int, ...]) -> Float[Array, "slots *shape"]:
@@ -165,6 +187,18 @@ class Ops:
         y, slots = recurrence.convolve(x[:, : states.convolution.shape[2]], weights, states.convolution, batch)
         y = y if bias is None else y + bias
         return jax.nn.silu(y) if silu else y, states._replace(convolution=slots)
+
+    def mamba(
+        self,
+        convolved: Float[Array, "tokens channels"],
+        projected: Float[Array, "tokens inner+channels+heads"],
+        weights: MambaWeights,
+        states: StateSlots,
+        batch: FlatBatch,
+        spec: MambaSpec,
+    ) -> tuple[Float[Array, "tokens inner"], StateSlots]:
+        """Mamba-2's recurrence, gated. The gates are the first columns of `projected`, and the steps its last."""
+        return self._recur(partial(mamba.step, weights, spec), mamba.MambaRow(convolved, projected), states, batch)
 
     def _recur(
         self, step: recurrence.Recurrence, rows: Any, states: StateSlots, batch: FlatBatch
