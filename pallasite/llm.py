@@ -10,8 +10,12 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Float32
 
+from pallasite.model.adapters.adapter import LoRAAdapter
+from pallasite.model.adapters.base import AdapterBase
+from pallasite.model.checkpoints.export import export
 from pallasite.model.errors import OptionError, PallasiteError, RequestError
 from pallasite.model.training.language_model import LanguageModel
+from pallasite.model.training.lora_model import LoRAModel
 from pallasite.model.training.updates import NewTensors
 from pallasite.progress import progress_bar
 from pallasite.runtime.config.options import DEFAULT_MODEL
@@ -120,6 +124,23 @@ class LLM:
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the weights as they are loaded, with the config and tokenizer, to a folder that `LLM` opens."""
         self._engine.blueprint.save(self._engine.whole_model("save"), folder, overwrite)
+
+    def export(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        adapter: LoRAAdapter | str | os.PathLike[str] | None = None,
+        dtype: str = "auto",
+        overwrite: bool = False,
+    ) -> None:
+        """Write the weights as they are now, perhaps with an adapter merged, to a folder that transformers opens."""
+        with progress_bar("Exporting") as progress:
+            model = self._engine.whole_model("export")
+            export(self._engine.blueprint, model, folder, adapter, dtype, overwrite, progress)
+
+    def lora_model(self) -> LoRAModel:
+        """The weights as they are now, frozen and not copied, as a differentiable function of a LoRA adapter."""
+        return LoRAModel(self._engine.whole_model("lora_model"), AdapterBase.of(self._engine.blueprint))
 
     @property
     def model(self) -> LanguageModel:

@@ -2,38 +2,46 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate
 from typing import Self
 
 import jax
 import numpy as np
+from jaxtyping import Int
 
 from pallasite.model.adapters.adapter import LoRAAdapter
 from pallasite.model.checkpoints.loading import Blueprint
+from pallasite.model.checkpoints.stored_layout import stored_rows, tensor_axes
 from pallasite.model.config import ModelConfig
-from pallasite.model.decoder import Decoder
 from pallasite.model.errors import OptionError
 from pallasite.model.families import family_of
 from pallasite.model.families.checkpoint_config import CheckpointConfig
 from pallasite.model.families.family import Family
 from pallasite.model.partition import TensorAxes
-from pallasite.model.weights import Name, Weights
+from pallasite.model.weights import Name
 
 HEAD = Name("head", None)
 
 
 @dataclass(frozen=True)
 class Target:
-    """A linear module of the checkpoint, which is a run of the outputs of one of our matrices."""
+    """A linear module of the checkpoint, which makes some of the outputs of one of our matrices."""
 
     module: str  # with no prefix, such as "layers.3.self_attn.k_proj"
     name: Name
-    start: int
-    outputs: int
     inputs: int
+    rows: Int[np.ndarray, "outputs"] = field(compare=False)  # where each of the module's outputs is in our matrix
     expert: int | None = None  # of a matrix that has experts; None if the target is the stack of them all
+
+    @property
+    def outputs(self) -> int:
+        return len(self.rows)
+
+    @property
+    def span(self) -> slice:
+        """The shortest run of our matrix's outputs that holds the module's."""
+        return slice(int(self.rows.min()), int(self.rows.max()) + 1)
 
     @property
     def is_stack(self) -> bool:
@@ -54,8 +62,7 @@ class AdapterBase:
     @cached_property
     def matrices(self) -> Mapping[Name, TensorAxes]:
         """Those that an adapter may change: every matrix of the layers, and the head."""
-        asked: dict[Name, TensorAxes] = {}
-        Decoder(Weights(asked.__setitem__), replace(self.config, head=replace(self.config.head, tied=False)))
+        asked = tensor_axes(self.config, tied=False)
         linear = {name: axes for name, axes in asked.items() if axes.inputs is not None}
         return {name: axes for name, axes in linear.items() if name.layer is not None or name == HEAD}
 
@@ -64,16 +71,16 @@ class AdapterBase:
         """By module. Experts are there twice: one by one, and as the stack that transformers 5 makes of them."""
         targets = []
         for name, axes in self.matrices.items():
-            parts, inputs = axes.sizes
-            assert inputs is not None
+            assert axes.inputs is not None
+            sizes, order = stored_rows(name, axes, self.family, self.config)
+            places = np.argsort(order)
             if stack := self.family.stacked_experts.get(name.block):
-                targets.append(Target(stack.format(name.layer), name, 0, sum(parts), inputs))
+                targets.append(Target(stack.format(name.layer), name, axes.inputs.size, places))
             modules = self.family.modules.get(name.block, ())
-            sizes = parts if len(modules) == len(parts) else (sum(parts),)
-            for module, size, stop in zip(modules, sizes, accumulate(sizes), strict=False):
+            for module, rows in zip(modules, np.split(places, np.cumsum(sizes)[:-1]), strict=False):
                 for expert in range(name.experts) if name.experts else [None]:
                     path = module.format(name.layer, expert=expert)
-                    targets.append(Target(path, name, stop - size, size, inputs, expert))
+                    targets.append(Target(path, name, axes.inputs.size, rows, expert))
         return {target.module: target for target in targets}
 
     def unprefixed(self, path: str) -> str:

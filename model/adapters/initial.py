@@ -29,9 +29,10 @@ def initial_adapter(
     terms: dict[Name, tuple[LoRATerm, ...]] = {}
     for target in _chosen_targets(base, target_modules):
         experts = (target.name.experts,) if target.name.experts else ()
+        span = target.span
         a = random.uniform(-1, 1, (*experts, rank, target.inputs)) / math.sqrt(target.inputs)
-        b = np.zeros((*experts, target.outputs, rank))
-        term = LoRATerm(jnp.asarray(a.astype(np.float32)), jnp.asarray(b.astype(np.float32)), scale, target.start)
+        b = np.zeros((*experts, span.stop - span.start, rank))
+        term = LoRATerm(jnp.asarray(a.astype(np.float32)), jnp.asarray(b.astype(np.float32)), scale, span.start)
         terms[target.name] = (*terms.get(target.name, ()), term)
     return LoRAAdapter(terms)
 

@@ -37,7 +37,7 @@ def read_adapter(adapter: str | os.PathLike[str], base: AdapterBase) -> LoRAAdap
     by_part: dict[tuple[Name, int], dict[int | None, LoRATerm]] = defaultdict(dict)
     for path, pair in factors.items():
         target, term = reader.term(path, pair)
-        by_part[target.name, target.start][target.expert] = term
+        by_part[target.name, term.start][target.expert] = term
     terms: dict[Name, tuple[LoRATerm, ...]] = {}
     for (name, _), by_expert in sorted(by_part.items()):
         terms[name] = (*terms.get(name, ()), by_expert.get(None) or _stacked(by_expert, name))
@@ -115,8 +115,11 @@ class _Reader:
             raise CheckpointError(f"the adapter {self.adapter} holds NaN or infinity for {path}; train it again")
         if target.is_stack:  # the expert varies slowest along A's rows, and fastest along B's columns
             a = a.reshape(copies, -1, target.inputs)
-            b = np.ascontiguousarray(b.reshape(target.outputs, -1, copies).transpose(2, 0, 1))
-        return target, LoRATerm(a, b, self.config.scale(path), target.start)
+            b = b.reshape(target.outputs, -1, copies).transpose(2, 0, 1)
+        span = target.span
+        in_our_order = np.zeros((*b.shape[:-2], span.stop - span.start, b.shape[-1]), np.float32)
+        in_our_order[..., target.rows - span.start, :] = b
+        return target, LoRATerm(a, in_our_order, self.config.scale(path), span.start)
 
     def check_is_copy_of_head(self, key: str, tensor: np.ndarray) -> None:
         """Beside the terms of an adapted head, PEFT stores the head's frozen weights. Nothing else may be there."""

@@ -49,20 +49,23 @@ def replace_file(path: Path, content: bytes) -> None:
 
 
 def _terms_by_target(adapter: LoRAAdapter, base: AdapterBase) -> dict[Target, LoRATerm]:
-    """Terms that do not lie as the checkpoint's modules do are fused, and cut again along those."""
+    """Each with its outputs in the module's order. Where several terms change one module, they are fused."""
     by_target = {}
     for target in base.targets.values():
-        terms = adapter.terms.get(target.name, ())
-        rows = slice(target.start, target.start + target.outputs)
-        touching = [term for term in terms if term.start < rows.stop and rows.start < term.rows.stop]
-        if target.expert is not None or not touching:
+        if target.expert is not None:
             continue
-        if [term.rows for term in touching] == [rows]:
-            by_target[target] = touching[0]
-        else:
-            whole = fuse(touching, base.matrices[target.name].shape(None)[0])
-            by_target[target] = LoRATerm(whole.a, whole.b[..., rows, :], start=target.start)
+        terms = [term for term in adapter.terms.get(target.name, ()) if _changes(term, target)]
+        if not terms:
+            continue
+        is_own = [term.rows for term in terms] == [target.span]
+        term = terms[0] if is_own else fuse(terms, outputs=base.matrices[target.name].shape(None)[0])
+        by_target[target] = LoRATerm(term.a, np.asarray(term.b)[..., target.rows - term.start, :], term.scale)
     return by_target
+
+
+def _changes(term: LoRATerm, target: Target) -> bool:
+    shared = target.rows[(term.rows.start <= target.rows) & (target.rows < term.rows.stop)]
+    return term.rows == target.span or bool(np.asarray(term.b)[..., shared - term.start, :].any())
 
 
 def _wrapper_path(target: Target, targets: Collection[Target], base: AdapterBase) -> str:
@@ -105,7 +108,7 @@ def _parameter(target: Target, base: AdapterBase) -> str | None:
     """In transformers 5 the experts and their router are bare parameters, not linear modules."""
     if target.is_stack:
         return base.path(target)
-    return f"{base.path(target)}.weight" if target.name.block == "router" and not target.start else None
+    return f"{base.path(target)}.weight" if target.name.block == "router" and not target.span.start else None
 
 
 def _shortest_names(modules: Collection[Target], base: AdapterBase) -> list[str]:

@@ -1,0 +1,50 @@
+"""The config.json of an export: the original's, changed to describe the model as it is now."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from pallasite.model.checkpoints.loading import Blueprint
+from pallasite.model.config import ModelConfig
+from pallasite.model.errors import CheckpointError, OptionError
+from pallasite.model.families import family_of
+from pallasite.model.families.checkpoint_config import CheckpointConfig
+from pallasite.model.families.rope import LAYER_TYPES
+
+LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers")
+
+
+def exported_config(original: bytes, blueprint: Blueprint, is_tied: bool, dtype: str) -> bytes:
+    values = json.loads(original)
+    text = values.get("text_config") or values  # the part that describes the language model
+    wanted = replace(blueprint.config, head=replace(blueprint.config.head, tied=is_tied))
+    values.pop("quantization_config", None)
+    for part in (values, text):
+        part.update(tie_word_embeddings=is_tied, torch_dtype=dtype, dtype=dtype)
+    if blueprint.origin.layers is not None:
+        _keep_layers(text, blueprint.origin.layers)
+    if not _describes(values, wanted):  # the windows followed from the layers' numbers, which have changed
+        text["layer_types"] = [LAYER_TYPES[bool(getattr(each.mixer.cache, "window", None))] for each in wanted.layers]
+    if not _describes(values, wanted):
+        raise OptionError(
+            f"no config.json of the type {values.get('model_type')} describes what pruning left of "
+            f"{blueprint.origin.model}, whose layers differ by their numbers; export the original"
+        )
+    return json.dumps(values, indent=2).encode()
+
+
+def _keep_layers(settings: dict[str, Any], kept: Sequence[int]) -> None:
+    count_name = next(name for name in LAYER_COUNTS if name in settings)
+    for name, value in settings.items():
+        if "layer" in name and isinstance(value, list) and len(value) == settings[count_name]:
+            settings[name] = [value[layer] for layer in kept]
+    settings[count_name] = len(kept)
+
+
+def _describes(values: dict[str, Any], wanted: ModelConfig) -> bool:
+    settings = CheckpointConfig(values)
+    try:
+        return family_of(settings).read_config(settings) == wanted
+    except CheckpointError:
+        return False
