@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from pallasite.async_llm import AsyncLLM
     from pallasite.batch.job import run_batch
     from pallasite.batch.ray_engine import RayEngine
+    from pallasite.finetuning.job import finetune
     from pallasite.llm import LLM
 
 __all__ = [
@@ -51,6 +52,7 @@ __all__ = [
     "TextPrompt",
     "TokensPrompt",
     "ToolCall",
+    "finetune",
     "run_batch",
 ]
 
@@ -66,6 +68,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("pallasite.async_llm").AsyncLLM
     if name == "run_batch":
         return importlib.import_module("pallasite.batch.job").run_batch
+    if name == "finetune":
+        return importlib.import_module("pallasite.finetuning.job").finetune
     if name == "RayEngine":
         return importlib.import_module("pallasite.batch.ray_engine").RayEngine
     if name == "__version__":

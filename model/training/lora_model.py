@@ -124,7 +124,7 @@ class LoRAModel:
         """For one pass through the layers. As many as there is room for keep their products."""
         first_keeping = len(self.base.config.layers) - KEPT_PRODUCT_BYTES // (num_tokens * self._product_bytes)
         indexes = count()
-        # With this, the first layer's inputs depend on the adapter as the others' do, and it needs no program of its own.
+        # This makes the first layer's inputs depend on the adapter as the others' do, so they share one program.
         zero = 0 * jax.tree.leaves(adapter)[0].ravel()[0]
 
         def run_layer(layer: Layer, ops: Ops, x: Array, update: Array, *rest: Any) -> Any:

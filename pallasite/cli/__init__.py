@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-from pallasite.cli import batch, bench, compress, doctor, evaluate, generate, plan, serve
+from pallasite.cli import batch, bench, compress, doctor, evaluate, export, finetune, generate, plan, serve
 from pallasite.cli.flags import with_settings
 from pallasite.model.errors import PallasiteError
 
@@ -16,7 +16,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 COMMANDS = generate.generate, generate.chat, serve.serve, batch.batch, bench.bench, plan.plan, compress.compress
-for command in (*COMMANDS, doctor.doctor):
+for command in (*COMMANDS, finetune.finetune, export.export, doctor.doctor):
     app.command()(with_settings(command))
 app.command("eval")(with_settings(evaluate.evaluate))
 

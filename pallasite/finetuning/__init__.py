@@ -1,0 +1,1 @@
+"""`finetune`: from a file of examples to a LoRA adapter, with checkpoints on the way."""
