@@ -16,7 +16,7 @@ from pallasite.runtime.config.sampling_params import SamplingParams
 SAMPLING = ("temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty")
 APPLIED = (*SAMPLING, "repetition_penalty", "max_tokens", "min_tokens", "stop", "stop_token_ids", "ignore_eos")
 SHAPING = ("response_format", "structured_outputs", "tools", "chat_template_kwargs")
-IGNORED = ("n", "logprobs", "prompt_logprobs", "logit_bias", *SHAPING)
+IGNORED = ("n", "logprobs", "prompt_logprobs", "logit_bias", "bad_words", "allowed_token_ids", *SHAPING)
 
 
 def read_workload(path: Path, max_tokens: int, count: int | None = None) -> Workload:
