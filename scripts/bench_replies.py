@@ -49,11 +49,11 @@ def token_seconds(tokenizer: Tokenizer, token_ids: list[int], expected: Expected
     updates = [SequenceUpdate(sequence, 0.0, range(0), new_tokens=(token,)) for token in tokens]
     updates[-1] = updates[-1]._replace(finish_reason="stop")
     completion = Completion(sequence, tokenizer, expected)
-    start = time.perf_counter()
+    start = time.thread_time()
     for update in updates:
         completion.apply(update)
         completion.next_piece()
-    seconds = time.perf_counter() - start
+    seconds = time.thread_time() - start
     if expected and completion.finish_reason != "tool_calls":
         raise SystemExit(f"the call was not read: {completion.text!r}")
     return seconds / len(token_ids)

@@ -134,6 +134,10 @@ def _fitted_calls(message: Message, format: ToolFormat, habits: TemplateHabits) 
         written = [WrittenCall(call["function"]["name"], call["function"]["arguments"], call["id"]) for call in calls]
         text = "\n".join(filter(None, [text_of(message), write_calls(format.syntaxes[0], written)]))
         return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": text}
+    if habits.puts_content_after_results and text_of(message):
+        # There it would pass for the final answer, and end the turn that the model is to go on with.
+        thought = "\n".join(filter(None, [message.get("reasoning"), text_of(message)]))
+        message = {**message, **dict.fromkeys(REASONING_KEYS, thought), "content": ""}
     if habits.takes_arguments_as_text:
         calls = [{**call, "function": _with_text_arguments(call["function"])} for call in calls]
     # A template that asks for a null content takes any other to mean that there are no calls.

@@ -6,7 +6,7 @@ A template's source does not tell. So it renders a sample call, and the format i
 import itertools
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pallasite.model.errors import RequestError
 from pallasite.runtime.text.chat_template import Render
@@ -19,6 +19,7 @@ from pallasite.runtime.text.replies.writer import WrittenCall, write_calls
 
 # Digits pass unchanged through a template's filters.
 QUESTION, FIRST_VALUE, SECOND_VALUE = "6194075318", "7305186429", "8416297530"
+CONTENT, RESULT = "9527308641", "5083964207"
 SAMPLE_TOOL = Tool("sample_tool", {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}})
 
 
@@ -27,6 +28,7 @@ class TemplateHabits:
     lists_tools: bool
     writes_calls: bool = False
     writes_several_calls: bool = False  # of one message
+    puts_content_after_results: bool = False
     takes_arguments_as_text: bool = False
     empty_content: str | None = ""  # what it needs as the content of a message that has only calls
 
@@ -34,10 +36,15 @@ class TemplateHabits:
 def study_template(render: Render) -> TemplateHabits:
     lists_tools = SAMPLE_TOOL.name in _rendered(render, [])
     for as_text, empty_content in itertools.product((False, True), ("", None)):
-        habits = TemplateHabits(lists_tools, True, True, as_text, empty_content)
-        if FIRST_VALUE in _rendered(render, _turn(habits, [FIRST_VALUE])):
+        habits = TemplateHabits(
+            lists_tools, writes_calls=True, takes_arguments_as_text=as_text, empty_content=empty_content
+        )
+        (message,) = turn = _turn(habits, [FIRST_VALUE])
+        if FIRST_VALUE in _rendered(render, turn):
+            result = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": RESULT}
+            after_result = _rendered(render, [{**message, "content": CONTENT}, result]).partition(RESULT)[2]
             several = SECOND_VALUE in _rendered(render, _turn(habits, [FIRST_VALUE, SECOND_VALUE]))
-            return TemplateHabits(lists_tools, True, several, as_text, empty_content)
+            return replace(habits, writes_several_calls=several, puts_content_after_results=CONTENT in after_result)
     return TemplateHabits(lists_tools)
 
 

@@ -32,7 +32,10 @@ INVOKES = (
     '<｜DSML｜parameter name="n" string="false">3</｜DSML｜parameter>\n</｜DSML｜invoke>\n'
     '<｜DSML｜invoke name="g">\n</｜DSML｜invoke>\n'
 )
-GLM = "<tool_call>f\n<arg_key>code</arg_key>\n<arg_value>01310</arg_value>\n<arg_key>n</arg_key>\n<arg_value>3</arg_value>\n"
+GLM = (
+    "<tool_call>f\n<arg_key>code</arg_key>\n<arg_value>01310</arg_value>\n"
+    "<arg_key>n</arg_key>\n<arg_value>3</arg_value>\n"
+)
 SPELLINGS = {
     "hermes": f"<tool_call>\n{F}\n</tool_call>\n<tool_call>\n{G}\n</tool_call>",
     "granite": f"<|tool_call|>[{F}, {G}]",
@@ -348,6 +351,18 @@ def test_a_template_that_writes_one_call_a_turn_gets_each_with_its_result(tmp_pa
         "tool:B",
     ]
     assert prompt.text.endswith("".join(f"<s>{turn}</s>" for turn in turns))
+
+
+def test_text_that_a_template_would_put_after_the_results_becomes_reasoning(tmp_path):
+    template = (
+        "{{ tools | tojson }}{{ messages[0].content }}{% for m in messages if m.tool_calls %}{{ m.reasoning }}"
+        "<tool_call>{{ m.tool_calls[0].function | tojson }}</tool_call>"
+        "{% for result in messages if result.role == 'tool' %}{{ result.content }}{% endfor %}"
+        "{{ m.content }}{% endfor %}"
+    )
+    messages = [QUESTION, calling(CALLS[1:], content="Wait.", reasoning="Hm."), {"role": "tool", "content": "Noon"}]
+    chat = ModelReplies(round_trip.write_tokenizer(tmp_path, template)).chat(messages, True, {}, ReplyOptions())
+    assert chat.prompt.text.endswith(f"Hm.\nWait.<tool_call>{G}</tool_call>Noon")
 
 
 def test_a_template_without_tools_is_given_them_and_the_calls_as_content(tokens):
