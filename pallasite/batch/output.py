@@ -26,6 +26,7 @@ class Output:
         self.path, self._absolute_path, self._start_over = path, path.absolute(), start_over
         self._file = _open_locked(path)
         self._size, self._synced = self._file.seek(0, os.SEEK_END), time.monotonic()
+        self.first_record: dict[str, Any] | None = None
         self._reset_counts()
 
     @property
@@ -138,7 +139,6 @@ class Output:
     def _reset_counts(self) -> None:
         self.done = LineSet()
         self.records = self.errors = self.cut_off = 0
-        self.first_record: dict[str, Any] | None = None
 
     def _count(self, line: int, failed: bool, cut_off: bool) -> None:
         self.done.add(line)

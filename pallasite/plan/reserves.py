@@ -22,7 +22,7 @@ def batch_bounds(deployment: Deployment, context: int, max_batch_size: int) -> l
         stages = zip(deployment.stages, deployment.cache_bytes_a_device(1, context), strict=True)
         return max(0, min((free - stage.weight_bytes) // cache_bytes for stage, cache_bytes in stages))
 
-    bounds = [{"reserve": None, "bytes": memory, "max_batch_size": bound(memory)}]
+    bounds: list[dict[str, Any]] = [{"reserve": None, "bytes": memory, "max_batch_size": bound(memory)}]
     for reserve, size in reserves.items():
         memory -= size
         bounds.append({"reserve": reserve, "bytes": size, "max_batch_size": bound(memory)})
