@@ -64,5 +64,5 @@ def _in_order(
         return x
     whole = TensorAxis(part.shards).gather(x)
     if group_sizes is None:
-        return whole.at[:, part.order].get(mode="promise_in_bounds")
+        return jnp.take(whole, part.order, 1, mode="clip")
     return jnp.take_along_axis(whole, jnp.repeat(part.order, group_sizes, 0, total_repeat_length=len(x)), 1)

@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as plt
 from jaxtyping import Array, Float, Int
 
 from pallasite.pallas_kernels.activation import Activation, activate
@@ -20,8 +19,16 @@ from pallasite.pallas_kernels.runs import tiles_of_runs
 from pallasite.pallas_kernels.tiles import MatmulTile, Target
 from pallasite.pallas_kernels.triton import access
 from pallasite.pallas_kernels.triton.access import Mask, Ref, below, both
-from pallasite.pallas_kernels.weight_decoding import SHRINK, decode, decode_ptx, group_grid
-from pallasite.pallas_kernels.weight_layout import CHUNK, Format, KernelWeights, fields_in_word, has_row_scales
+from pallasite.pallas_kernels.triton.decoding import Chunk, decode_field, decode_general
+from pallasite.pallas_kernels.weight_decoding import SHRINK, group_grid
+from pallasite.pallas_kernels.weight_layout import (
+    CHUNK,
+    Format,
+    KernelWeights,
+    fields_in_word,
+    has_general_layout,
+    has_row_scales,
+)
 
 
 class _Steps(NamedTuple):
@@ -192,23 +199,17 @@ def _blocks(
         return
     lanes = CHUNK // fields_in_word(format)
     words = access.load(weights.codes, (expert, step, output[:, None], jnp.arange(lanes)[None]), _as_column(mask))
+    if has_general_layout(format):
+        chunk = Chunk(weights, expert, step, output, mask, format)
+        for field, block in enumerate(decode_general(chunk, words, dtype, target)):
+            yield step * CHUNK + field * lanes, block
+        return
     if format.group_size:
         zeros = access.load(weights.zeros, (expert, step, output), mask)
         scales = [access.load(weights.scales, (expert, 2 * step + half, output), mask) for half in range(2)]
     for field in range(fields_in_word(format)):
         per_row = group_grid(scales[field // 2], zeros, field, format, dtype) if format.group_size else ()
-        grid = tuple(jnp.broadcast_to(part[:, None], words.shape) for part in per_row)
-        if target.interpret or dtype == jnp.float32:
-            block = decode(words, grid, field, format, dtype)
-        else:
-            [block] = plt.elementwise_inline_asm(
-                decode_ptx(field, format, dtype),
-                args=[words, *grid],
-                constraints="=r,r" + ",r" * len(grid),
-                pack=2,
-                result_shape_dtypes=[jax.ShapeDtypeStruct(words.shape, dtype)],
-            )
-        yield step * CHUNK + field * lanes, block
+        yield step * CHUNK + field * lanes, decode_field(words, per_row, field, format, dtype, target)
 
 
 def _scale_rows(

@@ -2,6 +2,7 @@
 
 import argparse
 import multiprocessing
+import operator
 import os
 import shutil
 import sys
@@ -16,8 +17,10 @@ from typing import Any, NamedTuple
 
 import absent
 import jax
-from models import blueprint_of, model_of_shapes
+from jax.sharding import NamedSharding, PartitionSpec
+from models import blueprint_of, model_of_shapes, product_calls
 
+from pallasite.model.formats.catalog import format_named
 from pallasite.model.known_sizes import CONFIGS
 from pallasite.model.loaded import Model
 from pallasite.model.ops import gpu
@@ -30,6 +33,7 @@ from pallasite.runtime.execution.programs import Capacity, Programs
 from pallasite.runtime.sampling.rows import SamplerLevel
 
 FORMATS = ("16-bit", "int8", "fp8", "int4")
+FILE_FORMATS = ["q4_k", "q6_k", "q8_0", "int4_g128_float16_zeros", "fp8_g128", "mxfp4", "nvfp4", "nf4"]
 CACHES = {"int8": "int8", "fp8": "fp8"}  # 8-bit weights are compiled with the like cache, to cover both at once
 POOL_ARRAY_BYTES = 8 << 30  # far more than any step needs for itself, so that a copy shows
 H100_BYTES = int(0.9 * CARDS["h100"].usable_gibibytes * 2**30)  # at the default gpu_memory_utilization
@@ -101,16 +105,42 @@ def compile_case(case: Case, layers: int) -> tuple[list[str], list[str]]:
                 faults.append(f"{name} copies the pool")
             if added > working:
                 faults.append(f"{name} needs more memory than the engine keeps free")
-            for kernel in dict.fromkeys(absent.kernels(dump)):
-                lines.append(
-                    f"    {case.card:5}{kernel.backend:7}{kernel.name:26}{kernel.registers:4} registers"
-                    f"{kernel.spilled_bytes:5} spilled{kernel.shared_bytes:>7} shared  {kernel.tensor_cores}"
-                )
-                if kernel.spilled_bytes:
-                    faults.append(f"{name}: {kernel.name} spills {kernel.spilled_bytes} bytes")
-                if not kernel.tensor_cores and any(word in kernel.name for word in PRODUCTS):
-                    faults.append(f"{name}: {kernel.name} does not use the tensor cores")
+            _report_kernels(case.card, name, dump, lines, faults)
         return lines, [f"{case.card} {case.model} {case.format} {fault}" for fault in faults]
+
+
+def compile_products(card_name: str, format_names: list[str]) -> tuple[list[str], list[str]]:
+    """Every product with matrices in formats that only files bring, without a model around them."""
+    card, lines, faults = absent.CARDS[card_name], [f"\n{card_name}: products alone"], []
+    ops = gpu.for_capability(card.capability, "bfloat16" if card.capability >= (8, 0) else "float16")
+    with tempfile.TemporaryDirectory() as scratch:
+        dump = Path(scratch, "dump")
+        os.environ.update(absent.environment(dump))
+        mesh = absent.mesh_of(card)
+        on_card = NamedSharding(mesh, PartitionSpec())
+        for format_name in format_names:
+            for name, (op, arguments) in product_calls(ops, format_named(format_name)).items():
+                shutil.rmtree(dump, ignore_errors=True)
+                dump.mkdir()
+                try:
+                    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+                        jax.jit(op, in_shardings=on_card, out_shardings=on_card).lower(*arguments).compile()
+                except Exception as error:  # each compiler has errors of its own
+                    faults.append(f"{name} does not compile: {error!r:.600}")
+                _report_kernels(card_name, name, dump, lines, faults)
+    return lines, [f"{card_name} {fault}" for fault in faults]
+
+
+def _report_kernels(card: str, step: str, dump: Path, lines: list[str], faults: list[str]) -> None:
+    for kernel in dict.fromkeys(absent.kernels(dump)):
+        lines.append(
+            f"    {card:5}{kernel.backend:7}{kernel.name:26}{kernel.registers:4} registers"
+            f"{kernel.spilled_bytes:5} spilled{kernel.shared_bytes:>7} shared  {kernel.tensor_cores}"
+        )
+        if kernel.spilled_bytes:
+            faults.append(f"{step}: {kernel.name} spills {kernel.spilled_bytes} bytes")
+        if not kernel.tensor_cores and any(word in kernel.name for word in PRODUCTS):
+            faults.append(f"{step}: {kernel.name} does not use the tensor cores")
 
 
 def _model(case: Case, layers: int, devices: Any) -> Model:
@@ -135,19 +165,25 @@ def main() -> int:
     parser.add_argument("--layers", type=int, default=2, help="at their real widths")
     parser.add_argument("--quick", action="store_true", help="a few steps, in place of the three lists above")
     parser.add_argument("--sharded", action="store_true", help="only the last case: all of Llama-2-70B on four H100s")
+    parser.add_argument("--products", nargs="+", metavar="FORMAT", help="only the products, in formats such as q4_k")
     options = parser.parse_args()
     matrix = [Case(*each) for each in product(options.gpus, options.models, options.formats)]
     cases = QUICK if options.quick else [SHARDED] if options.sharded else matrix
     cases = cases if sys.argv[1:] else [*matrix, SHARDED]
+    jobs = [partial(compile_case, case, options.layers) for case in cases]
+    if options.products:
+        jobs = [partial(compile_products, card, options.products) for card in options.gpus]
+    elif not sys.argv[1:]:
+        jobs += [partial(compile_products, card, FILE_FORMATS) for card in options.gpus]
     print(f"JAX {jax.__version__}")
     os.environ["JAX_PLATFORMS"] = "cpu"
     faults = []
     # A process for each case, since Mosaic compiles for only one architecture in a process.
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn"), max_tasks_per_child=1) as processes:
-        for lines, found in processes.map(partial(compile_case, layers=options.layers), cases):
+        for lines, found in processes.map(operator.call, jobs):
             print("\n".join(lines), flush=True)
             faults += found
-    print("", *(f"FAULT {fault}" for fault in faults), f"{len(cases)} cases, {len(faults)} faults", sep="\n")
+    print("", *(f"FAULT {fault}" for fault in faults), f"{len(jobs)} cases, {len(faults)} faults", sep="\n")
     return 1 if faults else 0
 
 

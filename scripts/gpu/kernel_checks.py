@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from workers import Job
 
+from pallasite.model.formats.catalog import format_named
 from pallasite.model.formats.weight_format import FORMATS, WeightFormat
 from pallasite.model.ops.attention_types import AttentionSpec
 from pallasite.model.ops.batch import RowBatch
@@ -35,7 +36,8 @@ def kernel_jobs(ops: GpuOps) -> Iterator[Job]:
         return f"kernel {ops.dtype} {name}", partial(_within_tolerance, error, ops, *arguments)
 
     quantized = [format for format in FORMATS.values() if format.is_quantized]
-    for format in (FORMATS[ops.dtype], *quantized):
+    of_files = map(format_named, ("q4_k", "q6_k", "q8_0", "int4_g128_float16_zeros", "fp8_g128", "nf4"))
+    for format in (FORMATS[ops.dtype], *quantized, *of_files):
         for rows, shape, activation in [
             (1, (512, 4096), None),
             (4, (1024, 1024), Activation("silu", True)),

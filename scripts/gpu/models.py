@@ -2,6 +2,9 @@
 
 import json
 import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +12,15 @@ import jax
 import numpy as np
 
 from pallasite.model.checkpoints.loading import Blueprint
+from pallasite.model.formats.matrix import Matrix
+from pallasite.model.formats.weight_format import WeightFormat
 from pallasite.model.known_sizes import CONFIGS
 from pallasite.model.loaded import Model
-from pallasite.model.ops.reference import Ops
+from pallasite.model.ops.batch import ExpertBatch, RowBatch
+from pallasite.model.ops.gpu import GpuOps
+from pallasite.model.ops.reference import Activation, Ops
 from pallasite.model.weights import WeightFormats
+from pallasite.pallas_kernels.triton import fp8_matmul
 from pallasite.sharding.mesh import DeviceGroup
 
 Config = dict[str, Any]
@@ -59,6 +67,27 @@ def model_of_shapes(
 ) -> Model:
     group = DeviceGroup(tuple(jax.devices()[:1] if devices is None else devices), absent=True)
     return blueprint.build([group], ops, formats, cache_dtype)
+
+
+def product_calls(ops: Ops, format: WeightFormat) -> dict[str, tuple[Callable[..., Any], tuple[Any, ...]]]:
+    """An op and the shapes of its arguments, for every tile that a product in this format can take."""
+
+    def arguments(rows: int, shape: tuple[int, ...]) -> tuple[Any, ...]:
+        group_sizes = jax.ShapeDtypeStruct(shape[:1], np.int32)
+        batch = jax.eval_shape(ExpertBatch.of, group_sizes) if len(shape) == 3 else jax.device_get(RowBatch.of(rows))
+        matrix = jax.eval_shape(ops.pack, Matrix.abstract(format, shape))
+        return jax.ShapeDtypeStruct((rows, shape[-1]), ops.dtype), matrix, batch
+
+    gated = partial(ops.linear, activation=Activation("silu", gated=True))
+    calls: Any = {f"{format} x{rows}": (gated, arguments(rows, (8192, 4096))) for rows in (1, 16, 64, 256, 2048)}
+    for rows in (8, 2048):
+        calls[f"{format} experts x{rows}"] = ops.grouped_linear, arguments(rows, (8, 2048, 4096))
+    if isinstance(ops, GpuOps) and ops.generation.target.native_fp8 and fp8_matmul.can_read(format):
+        calls[f"{format} with fp8 activations"] = (
+            replace(ops, fp8_activations=True).linear,
+            arguments(256, (8192, 4096)),
+        )
+    return calls
 
 
 def bytes_read(model: Model) -> int:

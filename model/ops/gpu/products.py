@@ -9,7 +9,8 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from pallasite.model.formats.matrix import AnyMatrix, Matrix, PackedMatrix
-from pallasite.model.formats.weight_format import WeightFormat
+from pallasite.model.formats.weight_format import MIXED, WeightFormat
+from pallasite.model.ops import mixed
 from pallasite.model.ops.batch import Batch, ExpertBatch
 from pallasite.model.ops.gpu.kernel_set import KernelSet
 from pallasite.model.ops.reference import Activation, rowwise
@@ -17,6 +18,7 @@ from pallasite.model.ops.reference import products as reference
 from pallasite.pallas_kernels import weight_layout
 from pallasite.pallas_kernels.activation import FUNCTIONS
 from pallasite.pallas_kernels.tiles import MatmulRule, MatmulTile
+from pallasite.pallas_kernels.triton import fp8_matmul
 from pallasite.pallas_kernels.triton import matmul as triton_matmul
 from pallasite.pallas_kernels.weight_layout import KernelWeights
 
@@ -28,14 +30,20 @@ def pack(kernels: KernelSet, matrix: Matrix) -> AnyMatrix:
     """The kernels read float weights in the plain layout, and so does XLA, where it serves in their place."""
     if not (kernels.backends and matrix.format.is_quantized):
         return jax.device_put(matrix)
-    return PackedMatrix(_pack(matrix.codes, matrix.scales, matrix.zeros, matrix.format), matrix.format, matrix.shape)
+    if matrix.format == MIXED:
+        return mixed.pack(matrix, partial(pack, kernels))
+    return PackedMatrix(_pack(matrix.arrays, matrix.format), matrix.format, matrix.shape)
 
 
 def unpack(matrix: AnyMatrix) -> Matrix:
-    return matrix if isinstance(matrix, Matrix) else _plain(matrix.packed, matrix)
+    if isinstance(matrix, Matrix):
+        return matrix
+    return mixed.unpack(matrix, unpack) if matrix.format == MIXED else _plain(matrix.packed, matrix)
 
 
 def lookup(matrix: AnyMatrix, ids: Int[Array, "tokens"]) -> Float[Array, "tokens inputs"]:
+    if matrix.format == MIXED:
+        return mixed.lookup(matrix, ids, lookup)
     if isinstance(matrix, Matrix):
         return reference.lookup(matrix, ids)
     return _plain(weight_layout.take_outputs(matrix.packed, ids), matrix).dequantize(jnp.float32)
@@ -64,15 +72,23 @@ def partial_sums(
     """The product, in as many parts as the kernel split its inputs into. With an activation there is one part."""
     x = x.astype(kernels.dtype)
     gated = bool(activation and activation.gated)
+
+    def activated(y: Float[Array, "tokens outputs"]) -> Float[Array, "1 tokens _outputs"]:
+        return (rowwise.activate(y, activation).astype(kernels.dtype) if activation else y)[None]
+
+    if matrix.format == MIXED:
+        return activated(mixed.product(x, matrix, lambda x, part: linear(kernels, x, part, batch, None), bias))
+    if _takes_fp8_activations(kernels, len(x), matrix):
+        options: Any = {"format": matrix.format, "target": kernels.target}
+        y = fp8_matmul.matmul(x, _kernel_weights(matrix), batch.live_rows, **options)
+        return activated(y if bias is None else y + bias)
     rule = _first_rule(kernels, len(x), matrix, gated)
     if rule is None:
-        y = _xla_linear(kernels, x, matrix, bias)
-        return (rowwise.activate(y, activation).astype(kernels.dtype) if activation else y)[None]
+        return activated(_xla_linear(kernels, x, matrix, bias))
     if activation and not (rule.tile.fuses_activation and activation.function in FUNCTIONS):
-        y = linear(kernels, x, matrix, batch, bias)
-        return rowwise.activate(y, activation).astype(kernels.dtype)[None]
+        return activated(linear(kernels, x, matrix, batch, bias))
     tile = _fit_tile(kernels, rule.tile, matrix.format, gated)
-    options: Any = {"format": matrix.format, "activation": activation, "tile": tile, "target": kernels.target}
+    options = {"format": matrix.format, "activation": activation, "tile": tile, "target": kernels.target}
     if rule.backend == "mosaic":
         from pallasite.pallas_kernels.mosaic import matmul as mosaic_matmul  # it needs a newer JAX than we do
 
@@ -83,6 +99,9 @@ def partial_sums(
 def grouped_linear(
     kernels: KernelSet, x: Float[Array, "rows inputs"], matrices: AnyMatrix, batch: ExpertBatch
 ) -> Float[Array, "rows outputs"]:
+    if matrices.format == MIXED:
+        by_part: Any = partial(grouped_linear, kernels, batch=batch)
+        return mixed.product(x, matrices, by_part, group_sizes=batch.group_sizes)
     few_rows, many_rows = kernels.generation.experts
     tile = few_rows if len(x) <= few_rows.rows * len(batch.group_sizes) else many_rows
     return triton_matmul.grouped_matmul(
@@ -107,10 +126,15 @@ def _xla_linear(
     return y if bias is None else y + bias
 
 
+def _takes_fp8_activations(kernels: KernelSet, rows: int, matrix: AnyMatrix) -> bool:
+    can_run = isinstance(matrix, PackedMatrix) and fp8_matmul.can_read(matrix.format)
+    return kernels.fp8_activations and can_run and rows >= fp8_matmul.FEWEST_ROWS
+
+
 def _first_rule(kernels: KernelSet, rows: int, matrix: AnyMatrix, gated: bool) -> MatmulRule | None:
     """None where XLA's own product is the fastest, or the only one."""
     for rule in kernels.generation.matmul:
-        covers = matrix.format.code_type in rule.code_types and rows <= rule.most_rows
+        covers = weight_layout.tile_code_type(matrix.format) in rule.code_types and rows <= rule.most_rows
         can_run = rule.backend == "triton" or _suits_mosaic(matrix, rule.tile, gated, kernels.dtype)
         if rule.backend in kernels.backends and covers and can_run:
             return rule
@@ -121,7 +145,9 @@ def _suits_mosaic(matrix: AnyMatrix, tile: MatmulTile, gated: bool, dtype: str) 
     outputs, inputs = matrix.shape
     has_whole_tiles = outputs % (tile.outputs * (1 + gated)) == 0 and inputs % tile.depth == 0
     is_readable = matrix.format.is_quantized or matrix.format.code_type == dtype
-    return has_whole_tiles and is_readable and dtype != "float32"
+    return (
+        has_whole_tiles and is_readable and dtype != "float32" and not weight_layout.has_general_layout(matrix.format)
+    )
 
 
 def _fit_tile(kernels: KernelSet, tile: MatmulTile, format: WeightFormat, gated: bool) -> MatmulTile:
