@@ -14,17 +14,18 @@ from pallasite.text_file import first_windows, read_text, sampled_windows
 WINDOWS = "--windows", 2, "--window-size", 48
 
 
-def test_perplexities_and_agreement_are_those_of_the_engine(command, llm, tiny_folder, text_file):
+def test_perplexities_and_agreement_are_those_of_the_engine(command, tmp_path, text_file):
+    folder = tiny.write_llama(tmp_path, vocab_size=258)  # top logprobs list only ids that the tokenizer has
     data = list(text_file.read_bytes())
     prompts = [{"prompt_token_ids": [tiny.BOS, *data[start : start + 47]]} for start in (0, 47)]
     options = {"quantization": "int4", "kv_cache_dtype": "fp8", "max_num_batched_tokens": 16}
     perplexities, best = [], []
-    for each in (LLM(tiny_folder, max_num_seqs=1, **options), llm):
+    for each in (LLM(folder, max_num_seqs=1, **options), LLM(folder, max_num_seqs=1)):
         perplexities.append(np.exp(-np.mean([scores[24:] for scores in each.score(prompts)])))
         results = each.generate(prompts, SamplingParams(max_tokens=0, prompt_logprobs=1))
         best.append([max(step, key=lambda id: step[id].logprob) for r in results for step in r.prompt_logprobs[25:]])
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
-    report = json.loads(command("eval", tiny_folder, "--text", text_file, "--json", *WINDOWS, *flags).stdout)
+    report = json.loads(command("eval", folder, "--text", text_file, "--json", *WINDOWS, *flags).stdout)
     assert report["scored_tokens"] == 46
     assert [report["perplexity"], report["original_perplexity"]] == pytest.approx(perplexities, rel=1e-4)
     assert report["perplexity_ratio"] == pytest.approx(perplexities[0] / perplexities[1], rel=1e-4)
