@@ -87,13 +87,13 @@ def load_models(
 
 def build_loop(models: Models, limits: Limits, options: EngineOptions, hosts: Hosts) -> Loop:
     """Only the leading host gets a loop: the others follow its steps from here, and exit when it closes."""
-    fitting = memory.pool_pages(models.target, models.draft, options, limits.max_step_tokens, limits.context_length)
-    num_pages = min(hosts.gather(fitting))
+    fitting = memory.pool_size(models.target, models.draft, options, limits.max_step_tokens, limits.context_length)
+    num_pages, num_state_slots = memory.PoolSize.smallest([memory.PoolSize(*each) for each in hosts.gather(fitting)])
 
     def new_runner(model: Model, name: str) -> ModelRunner:
         geometry = geometry_of(model, limits.max_step_tokens)
         max_length = geometry.longest_sequence(num_pages, min(limits.context_length, model.config.context_length))
-        capacity = Capacity(num_pages, options.max_num_seqs, limits.max_step_tokens, max_length)
+        capacity = Capacity(num_pages, options.max_num_seqs, limits.max_step_tokens, max_length, num_state_slots)
         return ModelRunner(Programs(model, capacity, limits.num_known_ids), hosts, name)
 
     runner = new_runner(models.target, "model")

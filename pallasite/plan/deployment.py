@@ -18,6 +18,7 @@ from pallasite.plan.footprint import Footprint
 from pallasite.plan.hardware import Card, Link, card_of_kind
 from pallasite.plan.peaks import peaks_of
 from pallasite.plan.roofline import Peaks, Work
+from pallasite.runtime.cache.state_manager import max_running_sequences
 from pallasite.runtime.config.options import MOST_SEQUENCES, EngineOptions
 from pallasite.runtime.execution import memory
 from pallasite.runtime.execution.programs import geometry_of
@@ -92,9 +93,12 @@ class Deployment:
         return self.options.tensor_parallel_size * sum(self.cache_bytes_a_device(batch_size, context))
 
     def cache_bytes_a_device(self, batch_size: int, context: int) -> list[int]:
-        """For each stage."""
+        """For each stage: the pages, and the recurrent state if the model has one."""
         pages = batch_size * self._pages_a_sequence(context)
-        return [pages * memory.page_bytes(self._model, stage) for stage in range(len(self.stages))]
+        return [
+            pages * memory.page_bytes(self._model, stage) + batch_size * memory.state_bytes(self._model, stage)
+            for stage in range(len(self.stages))
+        ]
 
     @property
     def memory_bytes(self) -> int:
@@ -163,14 +167,12 @@ class Deployment:
         return places
 
     def _fitting(self, places: int, context: int) -> int:
-        return self._pool_pages(places, context) // self._pages_a_sequence(context)
-
-    def _pool_pages(self, places: int, context: int) -> int:
         options = EngineOptions(max_num_seqs=places, gpu_memory_utilization=1)  # `memory_bytes` has taken the share
         try:
-            return memory.pool_pages(self._model, None, options, self.whole.step_tokens, context)
+            pool = memory.pool_size(self._model, None, options, self.whole.step_tokens, context)
         except OptionError:  # the weights leave no room
             return 0
+        return min(pool.pages // self._pages_a_sequence(context), max_running_sequences(pool.state_slots))
 
     @functools.cached_property
     def _model(self) -> Model:

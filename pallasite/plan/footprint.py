@@ -12,12 +12,14 @@ import jax.numpy as jnp
 from pallasite.model.config import ModelConfig
 from pallasite.model.decoder import Decoder
 from pallasite.model.formats.matrix import Matrix
-from pallasite.model.layers.cache import CacheSpec
+from pallasite.model.layers.cache import CacheSpec, FixedState
 from pallasite.model.layers.layer import LayerConfig
 from pallasite.model.ops.reference import Ops
 from pallasite.model.partition import TensorAxes
 from pallasite.model.weights import Name, WeightFormats, Weights
 from pallasite.plan.roofline import Work
+
+STATE_FLOPS_A_BYTE = 7 / 4  # the delta rule decays each float32, reads it twice and updates it; the others do less
 
 
 class Size(NamedTuple):
@@ -29,6 +31,7 @@ class LayerSize(NamedTuple):
     dense: Size  # what every token uses
     experts: Size
     cache_bytes_a_token: int
+    state_bytes: int  # of a sequence, however long
 
 
 class ModelSize(NamedTuple):
@@ -84,6 +87,9 @@ class Footprint:
         """That of decoding so many tokens of one sequence, each of which reads the cache for itself."""
         work = Work()
         for layer, count, size in self._layer_kinds:
+            if isinstance(layer.mixer.cache, FixedState):  # each token reads the state, and writes it
+                work += Work(STATE_FLOPS_A_BYTE * size.state_bytes, 2 * size.state_bytes) * (count * tokens)
+                continue
             window = layer.mixer.cache.window
             pairs = _pairs(cached + tokens, window) - _pairs(cached, window)
             work += Work(layer.mixer.flops_per_cached_token, size.cache_bytes_a_token) * (count * pairs)
@@ -94,6 +100,7 @@ class Footprint:
         tokens = max(length - cached, 1)
         steps = steps or math.ceil(tokens / self.step_tokens)
         written = tokens * sum(count * size.cache_bytes_a_token for _, count, size in self._layer_kinds)
+        written += 2 * steps * sum(count * size.state_bytes for _, count, size in self._layer_kinds)
         attention = Work(self.attention(cached, tokens).flops, written)
         return self.products(tokens / steps, 1 / steps) * steps, attention
 
@@ -134,7 +141,12 @@ def _sizes_of(config: ModelConfig, ops: Ops, formats: WeightFormats, cache_dtype
         return Size(vectors + sum(ops.packed_bytes(m) for m in matrices), sum(math.prod(m.shape) for m in matrices))
 
     layers = {
-        kind: LayerSize(size(layer), size(layer, of_experts=True), _bytes_a_token(kind.mixer.cache, ops, cache_dtype))
+        kind: LayerSize(
+            size(layer),
+            size(layer, of_experts=True),
+            _bytes_a_token(kind.mixer.cache, ops, cache_dtype),
+            _state_bytes(kind.mixer.cache, ops),
+        )
         for kind, layer in zip(config.layers, decoder.layers, strict=True)
     }
     return ModelSize(
@@ -147,8 +159,15 @@ def _sizes_of(config: ModelConfig, ops: Ops, formats: WeightFormats, cache_dtype
 
 @functools.lru_cache(64)
 def _bytes_a_token(cache: CacheSpec, ops: Ops, cache_dtype: str) -> int:
+    if isinstance(cache, FixedState):
+        return 0
     page = jax.eval_shape(lambda: cache.new_pages(ops, 1, cache_dtype))
     return _bytes(page) // ops.page_size
+
+
+@functools.lru_cache(64)
+def _state_bytes(cache: CacheSpec, ops: Ops) -> int:
+    return _bytes(jax.eval_shape(lambda: cache.new_slots(ops, 1))) if isinstance(cache, FixedState) else 0
 
 
 def _bytes(arrays: Any) -> int:

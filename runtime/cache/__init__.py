@@ -1,1 +1,1 @@
-"""The books of the KV cache: the pool of pages, each sequence's page tables, and the prefix cache."""
+"""The books of the KV cache: the pool of pages, each sequence's page tables, the prefix cache, and state slots."""

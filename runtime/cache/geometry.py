@@ -11,6 +11,7 @@ class CacheGeometry:
     page_size: int
     windows: tuple[int | None, ...]  # of each group; None for full attention
     max_step_tokens: int
+    num_state_slots: int = 0  # beside the pages, for a model with a recurrent state
 
     def pages_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.page_size)

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 
 class PagePool:
-    """A cached page keeps its contents after its last holder lets go, until the pool needs it."""
+    """A cached page keeps its contents after its last holder lets go, until the pool needs it. So does a state slot."""
 
     def __init__(self, num_pages: int) -> None:
         self.num_pages = num_pages
@@ -49,6 +49,16 @@ class PagePool:
         if key not in self._page_of:
             self._page_of[key] = page
             self._key_of[page] = key
+
+    def forget(self, key: Hashable) -> None:
+        """Undo `cache`, so that the page is reused before any that is still worth finding."""
+        page = self._page_of.pop(key, None)
+        if page is None:
+            return
+        del self._key_of[page]
+        if not self.is_held(page):
+            del self._evictable[page]
+            self._blank.append(page)
 
     def find(self, key: Hashable) -> int | None:
         return self._page_of.get(key)

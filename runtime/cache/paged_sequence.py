@@ -4,8 +4,25 @@ import hashlib
 from array import array
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 PageTable = dict[int, int]  # from a page's number within its sequence to the page of the pool
+
+
+class Snapshot(NamedTuple):
+    length: int
+    key: Hashable
+
+
+@dataclass
+class HeldStates:
+    """The slots of a running sequence's recurrent state."""
+
+    own_slot: int  # which nobody else ever reads, so that there is always one to write
+    slot_by_length: dict[int, int]  # its states after so many tokens, once the planned steps have run
+    prefill_length: int  # its tokens when it started to run
+    branch_length: int  # where its text parts from all that were cached
+    reply_snapshot: Snapshot | None = None  # the latest past `prefill_length`
 
 
 @dataclass(eq=False, kw_only=True)
@@ -19,6 +36,9 @@ class PagedSequence:
     num_cached_pages: int = 0  # of its first pages, which the prefix cache knows
     # Beams go on from one another's last token, so for them even a page that is not full is worth caching.
     shares_partial_page: bool = False
+
+    states: HeldStates | None = None  # while it runs, if the model has a recurrent state
+    is_draft: bool = False  # every token that it samples may be taken back
 
     def page_key(self, group: int, number: int, page_size: int) -> Hashable:
         """The prefix cache's key for a full page."""

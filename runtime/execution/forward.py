@@ -12,6 +12,7 @@ from pallasite.model.decoder import Decoder
 from pallasite.model.ops.attention_types import KVPages
 from pallasite.model.ops.batch import FlatBatch
 from pallasite.model.ops.reference import Ops
+from pallasite.model.ops.state_types import StateSlots
 from pallasite.runtime.execution.pending_rows import PendingRows, Rows
 from pallasite.runtime.execution.step_input import ON_DEVICE, PADDING, StepInput, unpack_step
 from pallasite.runtime.execution.taps import TapRecorder, TapTables
@@ -56,7 +57,7 @@ class ForwardPass:
         taps: TapTables | None,
     ) -> ForwardResult:
         decoder: Decoder = jax.tree.unflatten(self.decoder_structure, weights)
-        step = unpack_step(packed)
+        step = unpack_step(packed, decoder.config.layer_groups.has_state)
         token_slots = step.slots[step.sequence_ids]
         state = self._with_new_tokens_and_pages(state, step, token_slots)
         batches = _batch_of_each_group(step, state)
@@ -99,12 +100,15 @@ def copy_page(pool: list[KVPages], source_and_target: Int[Array, "2"]) -> list[K
     def with_copy(pages: Array) -> Array:
         return lax.dynamic_update_index_in_dim(pages, lax.dynamic_index_in_dim(pages, source), target, 0)
 
-    return jax.tree.map(with_copy, pool)
+    return [array if isinstance(array, StateSlots) else jax.tree.map(with_copy, array) for array in pool]
 
 
 def _batch_of_each_group(step: StepInput, state: ForwardState) -> list[FlatBatch]:
     max_sequences = min(len(step.positions), len(state.page_tables))
     page_tables = state.page_tables[step.slots[:max_sequences]]
+    start_slots = token_slots = None
+    if len(step.state_slots):
+        start_slots, token_slots = step.state_slots[0, :max_sequences], step.state_slots[1]
     return [
         FlatBatch(
             positions=step.positions,
@@ -113,6 +117,8 @@ def _batch_of_each_group(step: StepInput, state: ForwardState) -> list[FlatBatch
             query_starts=step.query_starts[: max_sequences + 1],
             context_lengths=step.context_lengths[:max_sequences],
             page_table=page_tables[:, group],
+            start_slots=start_slots,
+            token_slots=token_slots,
         )
         for group, token_pages in enumerate(step.token_pages)
     ]

@@ -1,8 +1,8 @@
-"""How much memory there is, and how much of it the KV pool takes."""
+"""How much memory there is, and how much of it the pool of pages and state slots takes."""
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import psutil
@@ -10,6 +10,8 @@ import psutil
 from pallasite.cpu_kernels import machine
 from pallasite.model.errors import OptionError
 from pallasite.model.loaded import Model
+from pallasite.model.ops.state_types import StateSlots
+from pallasite.runtime.cache.state_manager import MIN_STATE_SLOTS
 from pallasite.runtime.config.options import EngineOptions
 from pallasite.runtime.execution.programs import MAX_LOGITS_ROWS, geometry_of
 from pallasite.sharding import private_apis
@@ -17,6 +19,16 @@ from pallasite.sharding import private_apis
 CPU_POOL_BYTES = 2 << 30
 FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 JAX_DEFAULT_FRACTION = 0.75
+EXTRA_STATE_SLOTS = 16  # beside two for each sequence, so that even a single conversation has room for its snapshots
+
+
+class PoolSize(NamedTuple):
+    pages: int
+    state_slots: int  # of no size, unless the model has a recurrent state
+
+    @classmethod
+    def smallest(cls, sizes: Sequence["PoolSize"]) -> "PoolSize":
+        return cls(min(size.pages for size in sizes), min(size.state_slots for size in sizes))
 
 
 def claim_gpu_share(utilization: float) -> None:
@@ -43,8 +55,16 @@ def free_device_bytes(device: Any, utilization: float) -> int:
 
 def page_bytes(model: Model, stage: int = 0) -> int:
     """One device's share of one page, across its layers of a group."""
-    pool = jax.eval_shape(lambda: model.new_pool(1, stage))
-    return sum(part.size * part.dtype.itemsize for part in jax.tree.leaves(pool))
+    return _bytes_of(jax.eval_shape(lambda: model.new_pool(1, stage)))
+
+
+def state_bytes(model: Model, stage: int = 0) -> int:
+    """One device's share of one sequence's recurrent state, across its layers."""
+    return (
+        _bytes_of(jax.eval_shape(lambda: model.new_pool(0, stage, state_slots=1)))
+        if model.config.layer_groups.has_state
+        else 0
+    )
 
 
 def working_bytes(model: Model, tokens: int, slots: int, length: int) -> int:
@@ -56,19 +76,19 @@ def working_bytes(model: Model, tokens: int, slots: int, length: int) -> int:
     return 4 * (activations + sampling + expanded_matrix) + (256 << 20)
 
 
-def pool_pages(model: Model, draft: Model | None, options: EngineOptions, tokens: int, length: int) -> int:
-    """How many pages fit on every device of this process. A draft model, beside the last stage, gets as many."""
+def pool_size(model: Model, draft: Model | None, options: EngineOptions, tokens: int, length: int) -> PoolSize:
+    """What fits on every device of this process. A draft model, beside the last stage, gets as much."""
     local = [(index, device) for index, stage in enumerate(model.stages) for device in stage.devices.local.values()]
     fitting = []
     for index, device in local:
         residents = [(model, index), *([(draft, 0)] if draft and index == len(model.stages) - 1 else [])]
-        fitting.append(_pages_on(device, residents, options, tokens, length, len(local)))
-    return min(fitting)
+        fitting.append(_size_on(device, residents, options, tokens, length, len(local)))
+    return PoolSize.smallest(fitting)
 
 
-def _pages_on(
+def _size_on(
     device: Any, residents: Sequence[tuple[Model, int]], options: EngineOptions, tokens: int, length: int, devices: int
-) -> int:
+) -> PoolSize:
     model = residents[0][0]
     if device.platform == "cpu":  # virtual devices share the host's memory
         free = free_host_bytes() // devices
@@ -79,20 +99,38 @@ def _pages_on(
         default, advice = int(free * 0.98), "raise gpu_memory_utilization"  # the rest is lost between allocations
     asked, geometry = options.kv_cache_memory_bytes, geometry_of(model, tokens)
     page = sum(page_bytes(*resident) for resident in residents)
-    least = page * geometry.peak_pages(1)
+    state = sum(state_bytes(*resident) for resident in residents)
+    least = page * geometry.peak_pages(1) + state * MIN_STATE_SLOTS
     if asked and asked > free:
         raise OptionError(f"kv_cache_memory_bytes is {asked:,}, but only {max(free, 0):,} bytes are free; lower it")
     if asked and asked < least:
         raise OptionError(f"kv_cache_memory_bytes is {asked:,}, but this model needs at least {least:,}; raise it")
     if not asked and default < least:
         raise OptionError(f"the weights leave no memory for the KV cache; set quantization, or {advice}")
-    pages = asked // page if asked else min(default // page, options.max_num_seqs * geometry.peak_pages(length))
-    if device.platform != "gpu":
-        return pages
+
+    budget = asked or default
+    useful_pages = options.max_num_seqs * geometry.peak_pages(length)
+    state_slots = 2 * options.max_num_seqs + EXTRA_STATE_SLOTS
+    if state:
+        # Pages may take half, or what one sequence needs to reach a `max_model_len` that the user chose.
+        promised_pages = geometry.peak_pages(options.max_model_len or 1)
+        for_pages = max(min(budget // 2, page * useful_pages), page * promised_pages)
+        state_slots = min(state_slots, max((budget - for_pages) // state, MIN_STATE_SLOTS))
+    pages = (budget - state * state_slots) // page if page else useful_pages
+    pages = pages if asked else min(pages, useful_pages)
+    return PoolSize(_addressable(pages, *residents[0]) if device.platform == "gpu" else pages, state_slots)
+
+
+def _addressable(pages: int, model: Model, stage: int) -> int:
     from pallasite.model.ops.gpu.attention import addressable  # Pallas is slow to import
 
-    pool = jax.eval_shape(lambda: model.new_pool(1, residents[0][1]))
+    pool = jax.eval_shape(lambda: model.new_pool(1, stage))
+    paged = [array for array in pool if not isinstance(array, StateSlots)]
     # Smallest pages first: a count lowered for them may bring an array of larger ones into the range that overflows.
-    for array in sorted(pool, key=lambda array: array.keys.size):
+    for array in sorted(paged, key=lambda array: array.keys.size):
         pages = addressable(pages, array)
     return pages
+
+
+def _bytes_of(arrays: Any) -> int:
+    return sum(part.size * part.dtype.itemsize for part in jax.tree.leaves(arrays))

@@ -44,10 +44,12 @@ class Capacity:
     num_slots: int
     max_step_tokens: int
     max_length: int  # of one sequence
+    num_state_slots: int = 0  # which only a model with a recurrent state has
 
 
-def geometry_of(model: Model, max_step_tokens: int) -> CacheGeometry:
-    return CacheGeometry(model.ops.page_size, model.config.layer_groups.windows, max_step_tokens)
+def geometry_of(model: Model, max_step_tokens: int, num_state_slots: int = 0) -> CacheGeometry:
+    groups = model.config.layer_groups
+    return CacheGeometry(model.ops.page_size, groups.windows, max_step_tokens, num_state_slots * groups.has_state)
 
 
 def buckets_up_to(largest: int, padding_is_free: bool) -> list[int]:
@@ -65,7 +67,7 @@ class Programs:
     def __init__(self, model: Model, capacity: Capacity, num_known_ids: int) -> None:
         self.model = model
         self.capacity = capacity
-        self.geometry = geometry_of(model, capacity.max_step_tokens)
+        self.geometry = geometry_of(model, capacity.max_step_tokens, capacity.num_state_slots)
         self.last_stage = len(model.stages) - 1
         self.token_buckets = buckets_up_to(capacity.max_step_tokens, model.ops.skips_padding)
         self.row_buckets = buckets_up_to(min(capacity.max_step_tokens, MAX_LOGITS_ROWS), model.ops.skips_padding)
@@ -93,7 +95,7 @@ class Programs:
 
     def new_pool(self, stage: int) -> Any:
         devices = self.model.stages[stage].devices
-        return devices.distribute(lambda _: self.model.new_pool(self.capacity.num_pages, stage))
+        return devices.distribute(lambda _: self._new_share_of_pool(stage))
 
     def new_slots(self) -> SlotTables:
         return jax.tree.map(lambda row: np.zeros((self.capacity.num_slots, *row.shape), row.dtype), self._blank_slot)
@@ -194,9 +196,12 @@ class Programs:
         jitted = jax.jit(program, donate_argnums=donated, keep_unused=True, compiler_options=options)
         return jitted.lower(*shapes(split, SPLIT), *shapes(whole, WHOLE))
 
+    def _new_share_of_pool(self, stage: int) -> Any:
+        return self.model.new_pool(self.capacity.num_pages, stage, self.capacity.num_state_slots)
+
     def _pool_shapes(self, stage: int) -> Any:
         """A split array is its shares, end to end."""
-        share = jax.eval_shape(lambda: self.model.new_pool(self.capacity.num_pages, stage))
+        share = jax.eval_shape(lambda: self._new_share_of_pool(stage))
         num_shares = self.model.ops.axis.size
         return jax.tree.map(lambda a: jax.ShapeDtypeStruct((num_shares * len(a), *a.shape[1:]), a.dtype), share)
 

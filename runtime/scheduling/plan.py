@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from pallasite.runtime.cache.manager import PageCopy
+from pallasite.runtime.cache.state_manager import ChunkStates
 from pallasite.runtime.scheduling.sequence import Sequence
 
 
@@ -16,6 +17,7 @@ class Chunk:
     draft_token_ids: list[int]  # the tokens at its last positions, if they are guesses
     first_token_row: int  # in the step's flat batch
     first_logits_row: int  # among the step's logits
+    states: ChunkStates | None = None  # if the model has a recurrent state
 
     @property
     def token_rows(self) -> slice:

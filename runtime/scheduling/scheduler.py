@@ -41,8 +41,10 @@ class Scheduler:
             if self._budget(plan) and sequence.num_tokens < sequence.max_length and not was_preempted:
                 self._schedule(sequence, plan)
         pool_is_full = len(self.running) < num_running
-        while not pool_is_full and self._budget(plan) and (admitted := self._admit_next(plan)):
-            self._schedule(admitted, plan)
+        if self.waiting and not pool_is_full:
+            self._admit_waiting(plan)
+        if self.cache.states:
+            self.cache.states.end_step()
         return plan
 
     def rewind(self, sequence: Sequence, num_valid_tokens: int | None = None) -> None:
@@ -51,6 +53,8 @@ class Scheduler:
         self.cache.truncate(sequence, sequence.next_logits_position)
         if num_valid_tokens is not None:
             self.cache.truncate(sequence, num_valid_tokens)
+        if self.cache.states and sequence.states and not self.cache.states.truncate(sequence):
+            self._preempt(sequence)  # it resumes from a snapshot
 
     def reset_cache(self) -> None:
         """After the weights change, no page is right: running sequences compute their tokens again."""
@@ -61,10 +65,22 @@ class Scheduler:
     def _budget(self, plan: StepPlan) -> int:
         return self.cache.geometry.max_step_tokens - plan.num_tokens
 
+    def _admit_waiting(self, plan: StepPlan) -> None:
+        """In order, except that a sequence whose beginning this step takes a snapshot of waits a step for that."""
+        states = self.cache.states
+        postponed: list[Sequence] = []
+        while self.waiting and self._budget(plan) and len(postponed) < len(self._free_slots):
+            head = self.waiting[0]
+            if states and states.is_taking_snapshot(head, min(head.next_logits_position, len(head.token_ids))):
+                postponed.append(self.waiting.popleft())
+            elif admitted := self._admit_next(plan):
+                self._schedule(admitted, plan)
+            else:
+                break
+        self.waiting.extendleft(reversed(postponed))
+
     def _admit_next(self, plan: StepPlan) -> Sequence | None:
         """Give the head of the queue a slot and its cached prefix, if all its tokens would fit in the pool."""
-        if not self.waiting or not self._free_slots:
-            return None
         sequence = self.waiting[0]
         if sequence.awaits_token:  # it was preempted, and its new slot must be told that token
             return None
@@ -83,6 +99,9 @@ class Scheduler:
         """Add the sequence's next chunk to the plan, preempting the youngest sequences until it fits."""
         drafts = sequence.draft_token_ids
         sequence.draft_token_ids = []
+        states = self.cache.states
+        if states:
+            drafts = drafts[: states.pool.num_free]  # each needs a slot for the state to go back to
         num_tokens = sequence.num_tokens
         start = sequence.num_computed_tokens
         end = min(num_tokens + len(drafts), start + self._budget(plan))
@@ -91,6 +110,9 @@ class Scheduler:
                 return
         scheduled_drafts = drafts[: max(end - num_tokens, 0)]
         plan.add_chunk(sequence, range(start, end), range(sequence.next_logits_position, end), scheduled_drafts)
+        if states:
+            may_rewind = sequence.is_draft or bool(scheduled_drafts)
+            plan.chunks[-1].states = states.advance(sequence, range(start, end), may_rewind)
         sequence.next_logits_position = max(sequence.next_logits_position, end)
 
     def _next_in_pipeline(self) -> list[Sequence]:
@@ -103,10 +125,13 @@ class Scheduler:
 
     def _preempt_youngest(self) -> Sequence:
         youngest = self.running[-1]
-        self._stop_running(youngest)
-        youngest.num_preemptions += 1
-        self.waiting.appendleft(youngest)
+        self._preempt(youngest)
         return youngest
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._stop_running(sequence)
+        sequence.num_preemptions += 1
+        self.waiting.appendleft(sequence)
 
     def _stop_running(self, sequence: Sequence) -> None:
         assert sequence.slot is not None

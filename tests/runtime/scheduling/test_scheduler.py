@@ -1,8 +1,11 @@
-"""Random histories of arrivals, aborts and shortages, played on a pretend device that checks every page it reads."""
+"""Random histories of arrivals, aborts and shortages, played on a pretend device that checks every page and state."""
 
 import random
 from collections import Counter
+from dataclasses import replace
 from itertools import zip_longest
+
+import pytest
 
 from pallasite import SamplingParams
 from pallasite.runtime.cache.geometry import CacheGeometry
@@ -39,6 +42,7 @@ class Simulation:
             Scheduler(CacheManager(pages, geometry), slots, stages),
         )
         self.memory, self.history, self.live, self.results, self.seen = {}, {}, set(), [], {}
+        self.states = {}
 
     def add(self, sequence):
         self.live.add(sequence)
@@ -91,6 +95,8 @@ class Simulation:
             for group, table in enumerate(sequence.page_tables):
                 for at in positions:
                     self.memory[table[at // size], at % size] = group, self.history[sequence.slot][: at + 1]
+        if self.geometry.num_state_slots:
+            self.run_states(plan)
         for chunk in plan.chunks:
             sequence, positions, outputs = chunk.sequence, chunk.positions, chunk.logits_positions
             tokens = self.history[sequence.slot]
@@ -103,7 +109,22 @@ class Simulation:
                     tokens[at + 1 : at + 2] = [token]
         return results
 
+    def run_states(self, plan):
+        """The chunks of a step may run in any order, so no slot that one writes is any other's concern."""
+        written = Counter(slot for chunk in plan.chunks for slot in chunk.states.slot_by_length.values())
+        assert all(count == 1 and 0 <= slot < self.geometry.num_state_slots for slot, count in written.items())
+        for chunk in plan.chunks:
+            tokens, (start_slot, stored) = self.history[chunk.sequence.slot], chunk.states
+            assert start_slot not in written or start_slot in stored.values()
+            assert (self.states[start_slot] if start_slot >= 0 else []) == tokens[: chunk.positions.start]
+            assert chunk.positions.stop in stored and all(length - 1 in chunk.positions for length in stored)
+            self.states |= {slot: tokens[:length] for length, slot in stored.items()}
+
     def check_books(self):
+        if states := self.scheduler.cache.states:
+            held = [sequence.states for sequence in self.scheduler.running]
+            slots = {slot for each in held for slot in (each.own_slot, *each.slot_by_length.values())}
+            assert states.pool.num_free == states.pool.num_pages - len(slots) and all(map(states.pool.is_held, slots))
         scheduler, pool = self.scheduler, self.scheduler.cache.pool
         assert {*scheduler.running, *scheduler.waiting} == self.live
         assert len({sequence.slot for sequence in scheduler.running}) == len(scheduler.running)
@@ -113,10 +134,12 @@ class Simulation:
             assert sum(map(len, sequence.page_tables)) <= self.geometry.peak_pages(sequence.max_length)
 
 
-def play(seed):
+def play(seed, has_state=False):
     rng = random.Random(seed)
     windows = rng.choice([(None,), (None,), (5,), (None, 3), (9, None, 9)])
     geometry = CacheGeometry(rng.choice([1, 2, 4]), windows, rng.choice([1, 3, 8, 40]))
+    if has_state:
+        geometry = replace(geometry, num_state_slots=rng.choice([2, 3, 5, 12, 60]))
     pages = geometry.peak_pages(24) + rng.choice([0, 0, 3, 30])
     stages = rng.choice([1, 1, 2, 4])
     simulation, prompts, aborted = Simulation(pages, geometry, rng.choice([1, 3, 16]), stages), {}, set()
@@ -133,9 +156,12 @@ def play(seed):
         if rng.random() < 0.03:
             simulation.scheduler.reset_cache()
             simulation.memory.clear()
+            simulation.states.clear()
         simulation.step(guesser=rng if rng.random() < 0.3 else None)
     while simulation.live:
-        oldest = next(sequence for sequence in prompts if sequence in simulation.live)
+        # One that waited a step for a snapshot may run behind younger ones.
+        in_order = [*simulation.scheduler.running, *simulation.scheduler.waiting] if has_state else prompts
+        oldest = next(sequence for sequence in in_order if sequence in simulation.live)
         for _ in range((24 + 2) * stages):  # no starvation: the oldest gains a token in every round
             simulation.step()
         assert oldest not in simulation.live
@@ -149,8 +175,9 @@ def play(seed):
     return prompts, simulation.copies
 
 
-def test_random_histories_leak_nothing_starve_nobody_and_read_only_their_own_text():
-    histories = [play(seed) for seed in range(1000)]
+@pytest.mark.parametrize("has_state", [False, True])
+def test_random_histories_leak_nothing_starve_nobody_and_read_only_their_own_text(has_state):
+    histories = [play(seed, has_state) for seed in range(1000)]
     sequences = [sequence for prompts, _ in histories for sequence in prompts]
     assert sum(copies for _, copies in histories) > 10
     assert sum(sequence.num_preemptions for sequence in sequences) > 100
@@ -172,3 +199,72 @@ def test_a_windowed_group_holds_a_window_and_a_chunk_however_long_the_text():
         most = [max(pair) for pair in zip(most, map(len, sequence.page_tables or [[], []]), strict=True)]
         simulation.step()
     assert most == [(16 + 8) // 4, 300 // 4]
+
+
+def with_states(num_state_slots=40, num_pages=1000, max_step_tokens=512):
+    return Simulation(num_pages, CacheGeometry(4, (None,), max_step_tokens, num_state_slots), 16)
+
+
+def text_of(length, seed=0):
+    return random.Random(seed).choices(range(3), k=length)
+
+
+def run_together(simulation, *prompts, new_tokens=3):
+    """The sequences, and how many tokens were computed for them all."""
+    sequences = [sequence_of(prompt, new_tokens) for prompt in prompts]
+    for sequence in sequences:
+        simulation.add(sequence)
+    num_computed = 0
+    while simulation.live:
+        num_computed += simulation.step().num_tokens
+    return sequences, num_computed
+
+
+def test_a_next_turn_resumes_from_the_end_of_the_reply_or_of_the_prompt():
+    simulation = with_states(num_state_slots=16)
+    [first], _ = run_together(simulation, text_of(50), new_tokens=200)
+    [verbatim], _ = run_together(simulation, first.token_ids + text_of(9))
+    assert verbatim.num_cached_tokens == 248
+    [retemplated], _ = run_together(simulation, first.token_ids[:45] + [7] * 30)
+    assert retemplated.num_cached_tokens == 44
+
+
+def test_samples_of_one_prompt_compute_it_once_and_hold_up_no_other():
+    simulation = with_states()
+    prompts = [text_of(101)] * 4 + [text_of(30, seed=1)]
+    for prompt in prompts:
+        simulation.add(sequence_of(prompt, 3))
+    steps = [[len(chunk.positions) for chunk in simulation.step().chunks] for _ in range(2)]
+    assert steps == [[101, 30], [1, 1, 1, 1, 1]]
+
+
+def test_prompts_with_a_shared_beginning_resume_from_a_milestone_and_then_from_where_they_part():
+    prompts = [text_of(100) + [ending] * 40 for ending in range(3, 7)]
+    sequences, _ = run_together(with_states(), *prompts)
+    assert [sequence.num_cached_tokens for sequence in sequences] == [0, 64, 100, 100]
+
+
+def test_admission_waits_for_a_state_slot():
+    simulation = with_states(num_state_slots=4)
+    for seed in range(5):
+        simulation.add(sequence_of(text_of(2, seed), 2))
+    simulation.step()
+    assert (len(simulation.scheduler.running), len(simulation.scheduler.waiting)) == (3, 2)
+
+
+def test_a_preempted_sequence_resumes_from_a_snapshot():
+    sequences, num_computed = run_together(with_states(num_pages=53), text_of(100), text_of(100, 1), new_tokens=8)
+    assert sequences[1].num_preemptions == 1
+    assert num_computed <= 2 * 108 + 12
+
+
+def test_wrong_drafts_are_taken_back_without_computing_anything_again():
+    simulation, guesser = with_states(), random.Random(0)
+    simulation.add(sequence := sequence_of(text_of(10), 60))
+    simulation.step()
+    num_drafts = 0
+    while simulation.live:
+        for chunk in simulation.step(guesser).chunks:
+            assert len(chunk.positions) == 1 + len(chunk.draft_token_ids)
+            num_drafts += len(chunk.draft_token_ids)
+    assert num_drafts > 40 and not sequence.num_preemptions
