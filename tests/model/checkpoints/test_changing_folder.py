@@ -9,6 +9,7 @@ from safetensors.numpy import save_file
 
 from pallasite import LLM, BatchError, CheckpointError, SamplingParams, run_batch
 from pallasite.model.checkpoints.loading import Blueprint
+from pallasite.runtime.engine import Engine
 from pallasite.sharding.mesh import DeviceGroup
 
 SIZES = {"max_num_batched_tokens": 64, "max_num_seqs": 64}  # those of the shared LLM, whose programs then serve
@@ -65,13 +66,13 @@ def test_a_job_belongs_to_the_model_that_was_loaded(folder, tmp_path):
 
 
 def test_a_job_stops_if_its_model_changes_before_it_is_loaded(folder, tmp_path, monkeypatch):
-    load = LLM.__init__
+    load = Engine.__init__
 
     def load_later(*arguments, **options):
         write_next_weights(folder)
         load(*arguments, **options)
 
-    monkeypatch.setattr(LLM, "__init__", load_later)
+    monkeypatch.setattr(Engine, "__init__", load_later)
     with pytest.raises(CheckpointError, match="changed while the job was starting"):
         run_job(tmp_path, folder, **SIZES)
 

@@ -46,7 +46,7 @@ def test_progress_ends_at_its_total(name, tmp_path):
 def test_code_in_a_checkpoint_is_never_run(tmp_path):
     config = cases.CASES["mpt"] | {"auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
     (cases.write(tmp_path, "mpt", config=config) / "own.py").write_text("raise SystemExit('it ran')")
-    assert load(tmp_path).config.qkv_limit == 2
+    assert load(tmp_path).config.layers[0].mixer.qkv_limit == 2
 
 
 def test_pickle_is_refused_with_the_way_to_convert_it(tmp_path):
