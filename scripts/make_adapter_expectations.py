@@ -20,9 +20,8 @@ def expectations(name, folder):
     base = transformers.AutoModelForCausalLM.from_pretrained(
         adapters.write_base(folder / "base", name), dtype=torch.float32, attn_implementation="eager"
     )
-    model = peft.PeftModel.from_pretrained(
-        base, adapters.write_peft(folder / "adapter", name), is_trainable=True
-    ).eval()
+    adapter = adapters.write_peft(folder / "adapter", name)
+    model = peft.PeftModel.from_pretrained(base, adapter, is_trainable=True).eval()
     trained = {key: parameter for key, parameter in model.named_parameters() if ".lora_" in key}
     assert all(parameter.any() for parameter in trained.values()), "PEFT looks for a tensor that the adapter lacks"
     tokens = torch.tensor([adapters.TOKENS])

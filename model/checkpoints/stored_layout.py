@@ -14,10 +14,10 @@ from pallasite.model.weights import Name, Weights
 
 def tensor_axes(config: ModelConfig, tied: bool | None = None) -> dict[Name, TensorAxes]:
     """Every tensor that the blocks ask for. `tied` stands in for the config's own."""
+    if tied is not None:
+        config = replace(config, head=replace(config.head, tied=tied))
     asked: dict[Name, TensorAxes] = {}
-    Decoder(
-        Weights(asked.__setitem__), config if tied is None else replace(config, head=replace(config.head, tied=tied))
-    )
+    Decoder(Weights(asked.__setitem__), config)
     return asked
 
 

@@ -1,9 +1,9 @@
 """From texts and conversations to tokens, and which of them the loss counts."""
 
-import os
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from jaxtyping import Bool, Int32
@@ -11,6 +11,7 @@ from jaxtyping import Bool, Int32
 from pallasite.finetuning.records import Conversation, Record, Text
 from pallasite.model.errors import OptionError, RequestError
 from pallasite.runtime.text.message_content import Message
+from pallasite.runtime.text.replies.model_replies import ModelReplies, ReplyOptions
 from pallasite.runtime.text.tokenizer import Tokenizer
 
 
@@ -58,6 +59,11 @@ class ExampleEncoder:
             )
         return examples
 
+    @cached_property
+    def _replies(self) -> ModelReplies:
+        """It writes tools, calls and reasoning as the engine does for a chat."""
+        return ModelReplies(self.tokenizer)
+
     def _of_text(self, text: Text) -> Iterator[Example]:
         token_ids = self._ended(self.tokenizer.encode(text.prompt + text.completion))
         if text.prompt:
@@ -71,7 +77,7 @@ class ExampleEncoder:
             yield Example.of([opening, *token_ids[start : start + self.max_length - 1]], 1)
 
     def _of_conversation(self, conversation: Conversation) -> list[Example]:
-        """One example, unless the template writes a reply otherwise once it is past, as those that drop reasoning do."""
+        """One example, unless the template writes a reply otherwise once it is past, such as without reasoning."""
         examples: list[Example] = []
         for turn in reversed(conversation.learned_turns):
             token_ids, start = self._up_to_reply(conversation, turn)
@@ -87,7 +93,8 @@ class ExampleEncoder:
         """The prompt as generation will see it and the reply up to where it will stop, and where the reply begins."""
 
         def encode(messages: Sequence[Message], add_generation_prompt: bool = False) -> list[int]:
-            return self.tokenizer.encode_chat(messages, add_generation_prompt, conversation.variables).token_ids
+            options = ReplyOptions(tools=conversation.tools)
+            return self._replies.chat(messages, add_generation_prompt, conversation.variables, options).prompt.token_ids
 
         before, reply = conversation.messages[:turn], conversation.messages[turn]
         prompt, whole = encode(before, add_generation_prompt=True), encode([*before, reply])
@@ -95,10 +102,8 @@ class ExampleEncoder:
         if start < len(prompt) - 1 and start < _shared_length(prompt, encode(before)) - 1:
             # The template wrote earlier messages otherwise: some put the system's into the last message of the user.
             first, second = (encode([*before, {"role": "assistant", "content": text}]) for text in ("a", "b"))
-            whole, start = (
-                prompt + whole[min(_shared_length(first, second), _shared_length(first, whole)) :],
-                len(prompt),
-            )
+            reply_start = min(_shared_length(first, second), _shared_length(first, whole))
+            whole, start = prompt + whole[reply_start:], len(prompt)
         return whole[: start + self._generated_length(whole[start:])], start
 
     def _generated_length(self, reply: Sequence[int]) -> int:
@@ -114,9 +119,10 @@ class ExampleEncoder:
     def _ended(self, token_ids: list[int]) -> list[int]:
         """With an end token, or the model would not learn to stop."""
         end = self.tokenizer.eos_token_id
-        is_ended = end is None or any(token in self.end_tokens for token in token_ids[-1:])
+        is_ended = any(token in self.end_tokens for token in token_ids[-1:])
         return token_ids if is_ended or end is None else [*token_ids, end]
 
 
 def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    return len(os.path.commonprefix([first, second]))  # type: ignore[type-var]
+    length = min(len(first), len(second))
+    return next((index for index in range(length) if first[index] != second[index]), length)

@@ -105,10 +105,8 @@ def _split(
         count = math.ceil(settings.held_out * len(distinct))
     chosen = np.random.default_rng(settings.seed).permutation(len(distinct))[: min(count, len(distinct) // 2)]
     held = {distinct[index] for index in chosen}
-    pairs = list(zip(records, contents, strict=True))
-    return [each for each, content in pairs if content not in held], [
-        each for each, content in pairs if content in held
-    ]
+    trained = [record for record, content in zip(records, contents, strict=True) if content not in held]
+    return trained, [record for record, content in zip(records, contents, strict=True) if content in held]
 
 
 def _prepare(

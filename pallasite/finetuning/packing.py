@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
@@ -30,15 +31,14 @@ class Packer:
         longest = max(map(len, examples))
         most_tokens = min(BATCH_TOKENS, batch_size * sum(map(len, examples)) // len(examples))
         shortest = longest + -longest % LENGTH_STEP
-        lengths = [
-            min(length, context_length) for length in range(shortest, max(shortest, most_tokens) + 1, LENGTH_STEP)
-        ]
+        lengths = range(shortest, max(shortest, most_tokens) + 1, LENGTH_STEP)
         sample = examples[:: -(-len(examples) // TRIAL_EXAMPLES)]
 
         def work(packer: Self) -> float:
             return len(packer.rows(sample)) * packer.length * (1 + packer.length * ATTENTION_COST)
 
-        return min((cls(length, max(1, round(most_tokens / length)), shares_rows) for length in lengths), key=work)
+        choices = (cls(min(each, context_length), max(1, round(most_tokens / each)), shares_rows) for each in lengths)
+        return min(choices, key=work)
 
     def rows(self, examples: Sequence[Example]) -> list[Row]:
         rows: list[Row] = []
@@ -80,4 +80,4 @@ class Schedule:
         num_batches = -(-len(rows) // self.packer.num_rows)
         num_steps = min(num_batches, -(-len(self.examples) // self.batch_size))
         ends = [num_batches * step // num_steps * self.packer.num_rows for step in range(num_steps + 1)]
-        return [rows[start:stop] for start, stop in zip(ends, ends[1:], strict=False)]
+        return [rows[start:stop] for start, stop in pairwise(ends)]

@@ -5,7 +5,7 @@ import os
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -34,7 +34,8 @@ class Conversation:
     place: str
     messages: list[Message]
     learned_turns: list[int]  # indexes of the assistant's messages that count
-    variables: dict[str, Any] = field(default_factory=dict)  # for the chat template, such as `tools`
+    tools: Any
+    variables: Mapping[str, Any]  # for the chat template
 
 
 Record = Text | Conversation
@@ -119,8 +120,7 @@ def _conversation(place: str, messages: Any, first_learned: int, fields: Mapping
     variables = fields.get("chat_template_kwargs", {})
     if not isinstance(variables, Mapping):
         raise ValueError(f"chat_template_kwargs is {reprlib.repr(variables)}, but must be an object")
-    tools = _decoded(fields.get("tools"))
-    return Conversation(place, messages, learned, {**variables, "tools": tools} if tools else dict(variables))
+    return Conversation(place, messages, learned, _decoded(fields.get("tools")) or None, variables)
 
 
 def _without_nulls(fields: Any) -> Any:

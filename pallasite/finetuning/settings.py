@@ -10,12 +10,11 @@ DEFAULT_MAX_LENGTH = 2048
 
 
 def _are_names(value: object) -> bool:
-    return isinstance(value, list | tuple) and bool(value) and all(map(TEXT.accepts, value))
+    names = value if isinstance(value, list | tuple) else [value]
+    return bool(value) and all(map(TEXT.accepts, names))
 
 
-NAMES = Rule(
-    str, "a list of names, or names with commas between", lambda value: TEXT.accepts(value) or _are_names(value)
-)
+NAMES = Rule(str, "a list of names, or names with commas between", _are_names)
 
 
 @dataclass(frozen=True)
