@@ -1,6 +1,7 @@
 """The model that an adapter is for: its linear modules as PEFT names them, and where each lies in our matrices."""
 
 import json
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -83,6 +84,14 @@ class AdapterBase:
                     targets.append(Target(path, name, axes.inputs.size, rows, expert))
         return {target.module: target for target in targets}
 
+    @cached_property
+    def _edges(self) -> Mapping[Name, set[int]]:
+        """The outputs of each matrix at which a module begins or ends."""
+        edges: dict[Name, set[int]] = defaultdict(set)
+        for target in self.targets.values():
+            edges[target.name] |= {target.span.start, target.span.stop}
+        return edges
+
     def unprefixed(self, path: str) -> str:
         """From a module's path in any version of transformers to its name in `targets`."""
         path = self.family.usual_name(path + ".").removesuffix(".")
@@ -110,9 +119,10 @@ class AdapterBase:
                 raise OptionError(f"the adapter changes {label}, which {self.model} lacks; it is for another base")
             *experts, outputs, inputs = self.matrices[name].shape(name.experts)
             for term in terms:
+                has_edges = {term.start, term.rows.stop} <= self._edges[name]
                 has_shape = term.a.shape == (*experts, term.rank, inputs)
                 has_shape &= term.b.shape == (*experts, term.b.shape[-2], term.rank)
-                if not has_shape or not 0 <= term.start < term.rows.stop <= outputs:
+                if not has_shape or not has_edges:
                     raise OptionError(
                         f"the adapter's term for {label} has the shapes {term.a.shape} and {term.b.shape}, but that "
                         f"matrix of {self.model} is {outputs} by {inputs}; the adapter is for another base"

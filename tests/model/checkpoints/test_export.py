@@ -48,9 +48,8 @@ def test_an_export_has_the_tensors_that_the_family_publishes(case, tmp_path):
         published = {f"transformer.{key}": tensor for key, tensor in published.items()}
     assert ours.keys() == published.keys()
     for key, tensor in published.items():
-        np.testing.assert_allclose(
-            ours[key].astype("f"), tensor.astype("f"), rtol=0, atol=2e-7, err_msg=key, strict=True
-        )
+        assert ours[key].shape == tensor.shape
+        np.testing.assert_allclose(ours[key].astype("f"), tensor.astype("f"), rtol=0, atol=2e-7, err_msg=key)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +92,7 @@ def test_a_quantized_model_is_exported_in_float32_with_no_second_rounding(tiny_f
     llm = LLM(tiny_folder, quantization="int4")
     llm.export(tmp_path / "export")
     assert json.loads((tmp_path / "export/config.json").read_text())["dtype"] == "float32"
-    np.testing.assert_equal(jax.tree.leaves(LLM(tmp_path / "export").model), jax.tree.leaves(llm.model))
+    jax.tree.map(np.testing.assert_array_equal, LLM(tmp_path / "export").model, llm.model)
 
 
 def test_a_part_that_is_never_loaded_is_carried_over(tmp_path):
