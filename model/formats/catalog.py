@@ -5,8 +5,6 @@ from itertools import product
 from pallasite.model.formats.weight_format import (
     DIVIDED,
     FORMATS,
-    MXFP4,
-    NVFP4,
     Block,
     Minimum,
     WeightFormat,
@@ -66,9 +64,7 @@ IQ3_S = WeightFormat("iq3_s", "uint4", "int8", 32, levels=_mirrored(*range(1, 17
 GGUF_FORMATS = (Q8_0, Q4_0, Q5_0, Q4_1, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, IQ1, IQ2, IQ3_XXS, IQ3_S)
 
 _INTEGER_FORMATS = [integer_format(*kind) for kind in product(INTEGER_BITS, GROUP_SIZES, SCALE_TYPES, (False, True))]
-_BY_NAME = FORMATS | {
-    format.name: format for format in (MXFP4, NVFP4, NF4, FP8_BLOCKS, *GGUF_FORMATS, *_INTEGER_FORMATS)
-}
+_BY_NAME = FORMATS | {format.name: format for format in (NF4, FP8_BLOCKS, *GGUF_FORMATS, *_INTEGER_FORMATS)}
 
 
 def format_named(name: str) -> WeightFormat:

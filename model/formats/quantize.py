@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from pallasite.cpu_kernels.machine import usable_cores
+from pallasite.model.formats.fp4 import round_to_fp4
 from pallasite.model.formats.matrix import Matrix
 from pallasite.model.formats.rounding import fit_group_grid, fit_row_grid, join_nibbles, round_to_grid
 from pallasite.model.formats.weight_format import WeightFormat
@@ -54,10 +55,14 @@ def _quantize_at_once(weights: Float[Array, "*outputs inputs"], format: WeightFo
 
 
 def _by_groups(weights: Any, format: WeightFormat, round_groups: Callable[[Any, WeightFormat], Arrays]) -> Matrix:
-    """`round_groups` gets a row for each scale: a row of the matrix, or a group where the format has them."""
+    """`round_groups` gets a row for each scale: a row of the matrix, or a group where the format has them.
+
+    The 4-bit floats get whole rows, since the groups of one row may share a factor.
+    """
     *outputs, inputs = weights.shape
-    width = format.group_size or inputs
-    if padding := -inputs % width:
+    padding = -inputs % format.stride
+    width = format.group_size if format.group_size and not format.levels else inputs + padding
+    if padding:
         pad: Any = np.pad if isinstance(weights, np.ndarray) else jnp.pad
         weights = pad(weights, [(0, 0)] * len(outputs) + [(0, padding)])
     by_group = round_groups(weights.reshape(-1, width), format)
@@ -91,6 +96,8 @@ def _round_blocks(blocks: Float[Array, "blocks groups width"], format: WeightFor
 
 def _round_groups(groups: Float[Array, "groups width"], format: WeightFormat, importance: Importance) -> Arrays:
     wide = groups.astype(jnp.float32)
+    if format.levels:
+        return round_to_fp4(wide, format)
     if not format.offset:
         grid = fit_row_grid(wide, format, importance)
         return {"codes": round_to_grid(wide, grid, format), "scales": grid.scales}

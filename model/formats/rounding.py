@@ -23,12 +23,12 @@ class Grid(NamedTuple):
 
 def round_to_grid(weights: Float[Array, "*shape"], grid: Grid, format: WeightFormat) -> Shaped[Array, "*shape"]:
     """The nearest codes. Those of 8 bits are bytes, to view as the format's `item_type`; narrower ones are floats."""
-    steps = weights * _reciprocal(grid.scales.astype(jnp.float32))
+    steps = weights * reciprocal(grid.scales.astype(jnp.float32))
     if format.offset and grid.zeros is not None:
         steps = steps + grid.zeros * jnp.float32(format.offset.step)
         return jnp.clip(jnp.round(steps), 0, format.largest_code)
     steps = jnp.clip(steps, -format.largest_code, format.largest_code)
-    return jnp.round(steps).astype(format.code_type) if format.has_integer_codes else _fp8_bits(steps)
+    return jnp.round(steps).astype(format.code_type) if format.has_integer_codes else fp8_bits(steps)
 
 
 def grid_values(codes: Shaped[Array, "*shape"], grid: Grid, format: WeightFormat) -> Float[Array, "*shape"]:
@@ -48,7 +48,7 @@ def fit_row_grid(
 
     # Each stretch rounds a row differently, and one of them happens to suit its few important inputs.
     def error(stretch: Float[Array, ""]) -> Float[Array, "rows"]:
-        steps = rows * _reciprocal(scales * stretch)
+        steps = rows * reciprocal(scales * stretch)
         misses = jnp.clip(jnp.round(steps), -format.largest_code, format.largest_code) - steps
         return (misses * misses * importance).sum(-1) * stretch**2
 
@@ -78,7 +78,7 @@ def fit_group_grid(
         codes = round_to_grid(groups, grid, format)
         mean_code = average(codes)
         variance = average(codes * codes) - mean_code**2
-        slope = (average(codes * groups) - mean_code * mean) * _reciprocal(variance)
+        slope = (average(codes * groups) - mean_code * mean) * reciprocal(variance)
         slope = jnp.where((slope > 0) & (variance > 1e-3), slope, grid.scales)  # a constant group has no best line
         grid = _storable_grid(slope, mean - slope * mean_code, format)
     return grid
@@ -93,12 +93,12 @@ def join_nibbles(codes: Float[Array, "group *groups"]) -> UInt8[Array, "half_gro
 def _storable_grid(scales: Float[Array, "*groups"], lowest: Float[Array, "*groups"], format: WeightFormat) -> Grid:
     """The nearest grid that the format can hold, where code 0 stands for `lowest`."""
     assert format.offset, f"{format} has no zero points"
-    zeros = jnp.round(-lowest * _reciprocal(scales) / format.offset.step)
+    zeros = jnp.round(-lowest * reciprocal(scales) / format.offset.step)
     zeros = jnp.clip(zeros, 0, np.iinfo(format.offset.dtype).max)
     return Grid(scales.astype(format.scale_type), zeros.astype(format.offset.dtype))
 
 
-def _fp8_bits(x: Float[Array, "*shape"]) -> UInt8[Array, "*shape"]:
+def fp8_bits(x: Float[Array, "*shape"]) -> UInt8[Array, "*shape"]:
     """The nearest e4m3, ties to even. XLA's own conversion takes many times as long on a CPU."""
     size = jnp.abs(x).view(jnp.uint32)
     is_odd = (size >> 20) & 1  # e4m3 keeps all but the last 20 bits of the mantissa
@@ -109,5 +109,5 @@ def _fp8_bits(x: Float[Array, "*shape"]) -> UInt8[Array, "*shape"]:
     return (jnp.where(jnp.abs(x) < 2**-6, subnormal, normal) | sign).astype(jnp.uint8)
 
 
-def _reciprocal(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+def reciprocal(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     return jnp.where(x > 0, 1 / x, 0)

@@ -152,5 +152,5 @@ NVFP4 = WeightFormat("nvfp4", "uint4", "e4m3", group_size=16, levels=E2M1, block
 MIXED = WeightFormat("mixed", code_type="uint8", scale_type="float32")
 
 # Those that float weights can be converted to. `catalog.py` has the ones that only other tools write.
-FORMATS = {format.name: format for format in (FLOAT32, BFLOAT16, FLOAT16, INT8, INT4, FP8)}
+FORMATS = {format.name: format for format in (FLOAT32, BFLOAT16, FLOAT16, INT8, INT4, FP8, MXFP4, NVFP4)}
 FLOAT_FORMATS = {name: format for name, format in FORMATS.items() if not format.is_quantized}

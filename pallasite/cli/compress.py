@@ -17,7 +17,9 @@ CALIBRATION_TOKENS = 12_288
 def compress(
     model: ModelArgument,
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.", show_default=False)],
-    quantization: Annotated[str | None, typer.Option(help="Format of the weights. One of int8, int4, fp8.")] = None,
+    quantization: Annotated[
+        str | None, typer.Option(help="Format of the weights: int8, int4, fp8, nvfp4 or mxfp4.")
+    ] = None,
     calibrate: Annotated[
         Path | None, typer.Option(metavar="TEXTFILE", help="Win quality back by matching the original on this text.")
     ] = None,
@@ -33,6 +35,8 @@ def compress(
     EngineOptions(quantization=quantization, revision=revision)  # checks them as every other command does
     if calibration_tokens and not calibrate:
         raise OptionError("--calibration-tokens needs a text; give one with --calibrate")
+    if calibrate and quantization in ("nvfp4", "mxfp4"):
+        raise OptionError(f"--calibrate cannot round to {quantization}; leave it out, or choose int4, int8 or fp8")
 
     from pallasite import compression
     from pallasite.model.checkpoints.loading import Blueprint

@@ -71,7 +71,9 @@ class EngineOptions:
         one_of("auto", "float32", "bfloat16", "float16"),
         "Type of the weights. auto keeps them as stored; float32 also makes arithmetic and cache float32.",
     )
-    quantization: str | None = setting(None, one_of("int8", "int4", "fp8"), "Quantize the weights while loading.")
+    quantization: str | None = setting(
+        None, one_of("int8", "int4", "fp8", "nvfp4", "mxfp4"), "Quantize the weights while loading."
+    )
     kv_cache_dtype: str = setting(
         "auto", one_of("auto", "int8", "fp8"), "Type of the KV cache. 8 bits about doubles the tokens that it holds."
     )

@@ -18,7 +18,9 @@ class SpeculativeConfig:
     method: str | None = setting(None, one_of(*DEFAULT_TOKENS), "Where drafts come from.")
     model: str | None = setting(None, MODEL, "The draft model.")
     revision: str | None = setting(None, TEXT, "The draft model's revision.")
-    quantization: str | None = setting(None, one_of("int8", "int4", "fp8"), "The draft model's weights.")
+    quantization: str | None = setting(
+        None, one_of("int8", "int4", "fp8", "nvfp4", "mxfp4"), "The draft model's weights."
+    )
     num_speculative_tokens: int | None = setting(None, whole(1, 32), "The longest draft.")
 
     def __post_init__(self) -> None:

@@ -33,10 +33,10 @@ def live(count):
 
 def as_the_kernel_reads(x, ops, format):
     """Integer kernels round each group of 32 inputs to bytes."""
-    if format not in ("int8", "int4") or not isinstance(ops, CpuOps):
+    if format not in ("int8", "int4", "mxfp4", "nvfp4") or not isinstance(ops, CpuOps):
         return x
     groups = np.pad(x, ((0, 0), (0, -x.shape[1] % 32))).reshape(len(x), -1, 32)
-    paired = format == "int8" and ops.library.instruction_set == "avx2"  # there, the sum of two neighbours fits too
+    paired = format != "int4" and ops.library.instruction_set == "avx2"  # there, the sum of two neighbours fits too
     reach = np.concatenate([groups, groups[..., ::2] + groups[..., 1::2]], -1) if paired else groups
     scales = np.abs(reach).max(-1, keepdims=True) / np.float32(127)
     return (np.rint(groups * (1 / scales)) * scales).reshape(len(x), -1)[:, : x.shape[1]]
