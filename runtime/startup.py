@@ -77,6 +77,8 @@ def load_models(
 ) -> Models:
     """The draft model lies beside the last pipeline stage, where tokens are sampled."""
     model = target.load(stages, options.dtype, options.quantization, options.kv_cache_dtype, options.kernels, progress)
+    if options.fp8_activations:
+        model = model.with_fp8_activations()
     if draft is None or options.speculation is None:
         return Models(model, None)
     quantization = options.speculation.quantization

@@ -1,17 +1,21 @@
 """Time Pallasite and llama.cpp on the same weights, in turns, and print a table of tokens a second.
 
 Run it on an idle machine, after `pip install llama-cpp-python gguf`, which compiles llama.cpp for this processor.
-It converts Llama-architecture checkpoints only.
+It converts Llama-architecture checkpoints only. With `--gguf FILE ...` both engines read those very files, and the
+table also has the time that loading takes, and the peak of memory above that of the imported engine.
 """
 
 import argparse
 import ctypes
 import json
+import resource
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -23,11 +27,29 @@ DECODES = {"decode x1": (1, 128), "decode x16": (16, 128), "decode x1 at 2k": (1
 Prompts = list[list[int]]
 
 
+@contextmanager
+def cost_of_loading() -> Iterator[dict[str, float]]:
+    """The result is filled in when the block ends."""
+    cost: dict[str, float] = {}
+    start, peak_before = time.perf_counter(), peak_megabytes()
+    yield cost
+    cost |= {"load, s": time.perf_counter() - start, "peak memory of loading, MB": peak_megabytes() - peak_before}
+
+
+def peak_megabytes() -> float:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+
+
 class Pallasite:
-    def __init__(self, model: str, format: str) -> None:
+    def __init__(self, model: str, format: str | None) -> None:
+        import jax
+
         from pallasite import LLM
 
-        self.llm = LLM(model, quantization=None if format == "16-bit" else format)
+        jax.jit(lambda x: x + 1)(1).block_until_ready()  # JAX's own memory includes its compiler
+        with cost_of_loading() as self.loading:
+            self.llm = LLM(model, quantization=None if format == "16-bit" else format)
 
     def prefill_seconds(self, prompts: Prompts, tokens: int = 1) -> float:
         from pallasite import SamplingParams
@@ -48,7 +70,9 @@ class LlamaCpp:
 
         self.c, self.threads = llama_cpp, threads
         llama_cpp.llama_backend_init()
-        self.model = llama_cpp.llama_model_load_from_file(gguf_file.encode(), llama_cpp.llama_model_default_params())
+        with cost_of_loading() as self.loading:
+            params = llama_cpp.llama_model_default_params()
+            self.model = llama_cpp.llama_model_load_from_file(gguf_file.encode(), params)
         self.vocab_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self.model))
         self.batch = llama_cpp.llama_batch_init(4096, 0, 1)
 
@@ -130,9 +154,9 @@ def rates_of(engine: Pallasite | LlamaCpp) -> dict[str, float]:
     return rates | {name: n * DECODE_STEPS / engine.decode_seconds(prompts(n, at)) for name, (n, at) in DECODES.items()}
 
 
-def in_own_process(*job: object) -> dict[str, float]:
+def in_own_process(*job: object, python: str = sys.executable) -> dict[str, float]:
     """So that no idle thread pool disturbs the other engine."""
-    done = subprocess.run([sys.executable, __file__, "--job", *map(str, job)], capture_output=True, text=True)
+    done = subprocess.run([python, __file__, "--job", *map(str, job)], capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{job[0]} failed:\n{done.stderr[-2000:]}")
     return json.loads(done.stdout.splitlines()[-1])
@@ -142,6 +166,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--formats", nargs="+", default=list(PEER_FORMATS), choices=list(PEER_FORMATS))
+    parser.add_argument("--gguf", nargs="+", type=Path, metavar="FILE", help="in place of the model and its formats")
+    parser.add_argument("--peer-python", default=sys.executable, help="the Python that has llama-cpp-python")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--job", nargs="+", help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -150,21 +176,35 @@ def main() -> None:
             return print(json.dumps(write_gguf(model, format, Path(path))))
         case ["pallasite", model, format]:
             return print(json.dumps(rates_of(Pallasite(model, format))))
+        case ["pallasite on file", path]:
+            ours = Pallasite(path, None)
+            return print(json.dumps(rates_of(ours) | ours.loading))
+        case ["llama.cpp on file", path, threads]:
+            peer = LlamaCpp(path, int(threads))
+            return print(json.dumps(rates_of(peer) | peer.loading))
         case ["llama.cpp", path, threads]:
             return print(json.dumps(rates_of(LlamaCpp(path, int(threads)))))
 
     from pallasite.cpu_kernels.machine import usable_cores
 
-    print("| Weights | Work | Pallasite | llama.cpp | Ratio |\n|---|---|---|---|---|")
-    for format in args.formats:
-        with tempfile.TemporaryDirectory() as folder:
-            in_own_process("convert", args.model, format, path := Path(folder, "model.gguf"))
-            jobs = ("pallasite", args.model, format), ("llama.cpp", path, usable_cores())
-            rounds = [[in_own_process(*job) for job in jobs] for _ in range(args.rounds)]
+    def compare(label: str, own_job: tuple[object, ...], peer_job: tuple[object, ...]) -> None:
+        rounds = [
+            (in_own_process(*own_job), in_own_process(*peer_job, usable_cores(), python=args.peer_python))
+            for _ in range(args.rounds)
+        ]
         for work in rounds[0][0]:
             ours, theirs = (statistics.median(pair[side][work] for pair in rounds) for side in (0, 1))
             ratio = statistics.median(a[work] / b[work] for a, b in rounds)
-            print(f"| {format} | {work} | {ours:.0f} | {theirs:.0f} | {ratio:.2f} |", flush=True)
+            print(f"| {label} | {work} | {ours:.1f} | {theirs:.1f} | {ratio:.2f} |", flush=True)
+
+    print("| Weights | Work | Pallasite | llama.cpp | Ratio |\n|---|---|---|---|---|")
+    for path in args.gguf or ():
+        label = f"{path.name}, {path.stat().st_size / 1e6:,.0f} MB"
+        compare(label, ("pallasite on file", path), ("llama.cpp on file", path))
+    for format in () if args.gguf else args.formats:
+        with tempfile.TemporaryDirectory() as folder:
+            in_own_process("convert", args.model, format, path := Path(folder, "model.gguf"))
+            compare(format, ("pallasite", args.model, format), ("llama.cpp", path))
     return None
 
 

@@ -169,5 +169,14 @@ def as_packed(matrix: AnyMatrix) -> PackedMatrix:
     return matrix
 
 
+def formats_in(tree: Any) -> set[WeightFormat]:
+    """Of all the matrices in a pytree, plain or packed. A mixed one counts as its parts."""
+
+    def has_one_format(node: Any) -> bool:
+        return isinstance(node, AnyMatrix) and node.format != MIXED
+
+    return {leaf.format for leaf in jax.tree.leaves(tree, is_leaf=has_one_format) if has_one_format(leaf)}
+
+
 def _nbytes(matrix: AnyMatrix) -> int:
     return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(matrix))

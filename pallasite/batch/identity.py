@@ -18,6 +18,7 @@ FORMAT_VERSION = 2
 ANSWER_CHANGING_OPTIONS = (
     "dtype",
     "quantization",
+    "fp8_activations",
     "kv_cache_dtype",
     "max_model_len",
     "load_format",

@@ -74,6 +74,9 @@ class EngineOptions:
     quantization: str | None = setting(
         None, one_of("int8", "int4", "fp8", "nvfp4", "mxfp4"), "Quantize the weights while loading."
     )
+    fp8_activations: bool = setting(
+        False, SWITCH, "Round the inputs of fp8 weights to fp8 too, on a GPU that has FP8 tensor cores."
+    )
     kv_cache_dtype: str = setting(
         "auto", one_of("auto", "int8", "fp8"), "Type of the KV cache. 8 bits about doubles the tokens that it holds."
     )

@@ -3,7 +3,6 @@
 import json
 import tempfile
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from pallasite.model.known_sizes import CONFIGS
 from pallasite.model.loaded import Model
 from pallasite.model.ops.batch import ExpertBatch, RowBatch
 from pallasite.model.ops.gpu import GpuOps
+from pallasite.model.ops.gpu.fp8_activations import Fp8ActivationOps
 from pallasite.model.ops.reference import Activation, Ops
 from pallasite.model.weights import WeightFormats
 from pallasite.pallas_kernels.triton import fp8_matmul
@@ -84,7 +84,7 @@ def product_calls(ops: Ops, format: WeightFormat) -> dict[str, tuple[Callable[..
         calls[f"{format} experts x{rows}"] = ops.grouped_linear, arguments(rows, (8, 2048, 4096))
     if isinstance(ops, GpuOps) and ops.generation.target.native_fp8 and fp8_matmul.can_read(format):
         calls[f"{format} with fp8 activations"] = (
-            replace(ops, fp8_activations=True).linear,
+            Fp8ActivationOps(**vars(ops)).linear,
             arguments(256, (8192, 4096)),
         )
     return calls

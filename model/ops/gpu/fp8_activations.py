@@ -1,0 +1,56 @@
+"""The GPU ops with fp8 activations for fp8 weights, which a user must ask for, since they round the inputs too."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallasite.model.errors import OptionError
+from pallasite.model.formats.weight_format import WeightFormat
+from pallasite.model.ops.batch import RowBatch
+from pallasite.model.ops.checks.comparing import TOLERANCES, row_error
+from pallasite.model.ops.checks.products import random_matrix
+from pallasite.model.ops.gpu.kernel_set import KernelSet
+from pallasite.model.ops.gpu.ops import GpuOps
+from pallasite.model.ops.reference import Ops
+from pallasite.pallas_kernels.triton import fp8_matmul
+
+WAY_OUT = "leave fp8_activations out"
+
+
+@dataclass(frozen=True)
+class Fp8ActivationOps(GpuOps):
+    def describe(self) -> str:
+        return f"{super().describe()} with fp8 activations"
+
+    def _kernels(self, backends: tuple[str, ...]) -> KernelSet:
+        return super()._kernels(backends)._replace(fp8_activations=True)
+
+
+def with_fp8_activations(ops: Ops, formats: Collection[WeightFormat]) -> Fp8ActivationOps:
+    """Ops that read the same packed matrices, once their kernel has matched the reference in each of these formats."""
+    if not (isinstance(ops, GpuOps) and ops.generation.target.native_fp8 and "triton" in ops.matmul_backends):
+        raise OptionError(
+            "fp8_activations needs the Triton kernels on a GPU with FP8 tensor cores (Ada, Hopper or newer), "
+            f"but this model runs on {ops.describe()}; {WAY_OUT}"
+        )
+    readable = [format for format in formats if fp8_matmul.can_read(format)]
+    if not readable:
+        raise OptionError(f"fp8_activations needs fp8 weights; set quantization='fp8', load an FP8 model, or {WAY_OUT}")
+    fp8_ops = Fp8ActivationOps(**vars(ops))
+    for format in readable:
+        if (error := product_error(fp8_ops, format)) > TOLERANCES["float16"]:  # the tensor cores' sums are that short
+            raise OptionError(f"the fp8 kernel disagreed with the reference (relative error {error:.2g}); {WAY_OUT}")
+    return fp8_ops
+
+
+def product_error(ops: Ops, format: WeightFormat, rows: int = 70, shape: tuple[int, int] = (200, 600)) -> float:
+    """On inputs that e4m3 holds exactly, so that rounding them hides no fault."""
+    matrix, rng = random_matrix(shape, format), np.random.default_rng(0)
+    codes = rng.normal(0, 50, (rows, shape[1])).astype(jnp.float8_e4m3fn).astype(np.float32)
+    codes[:, 0] = fp8_matmul.LARGEST_FP8
+    x = codes * np.exp2(rng.integers(-8, 0, (rows, 1)), dtype=np.float32)
+    got = jax.jit(ops.linear)(x, ops.pack(matrix), jax.device_get(RowBatch.of(rows)))
+    return row_error(got, x @ np.asarray(matrix.dequantize(jnp.float32)).T)
