@@ -136,6 +136,9 @@ class TileAttention {
   int64_t head(int row) const { return tile_.kv_head * group_ + (tile_.first_query + row) % group_; }
   int64_t block(int position) const { return tile_.pages[position / kPageSize] * a_.kv_heads + tile_.kv_head; }
   int64_t slot(int position) const { return block(position) * kPageSize + position % kPageSize; }
+  int64_t scale_slot(int position) const {
+    return (tile_.pages[position / kPageSize] * a_.scale_heads + tile_.kv_head) * kPageSize + position % kPageSize;
+  }
   const Element* keys(int position) const {
     return static_cast<const Element*>(a_.keys) + block(position) * a_.head_size * kPageSize + position % kPageSize;
   }
@@ -170,7 +173,7 @@ class TileAttention {
     for (int position = first; position < end; position += kLanes) {
       Floats score = load(scores + position) * scale;
       const Ints seen = lane_ids() + position;
-      if constexpr (kScaled) score *= load(a_.key_scales + slot(position));
+      if constexpr (kScaled) score *= load(a_.key_scales + scale_slot(position));
       if (cap) score = cap * tanh(score / cap);
       if (slope) score = fma(to_floats(seen - own), splat(slope), score);
       if (position < oldest || position + kLanes - 1 > own)
@@ -182,7 +185,7 @@ class TileAttention {
     for (int position = first; position < end; position += kLanes) {
       Floats weight = exp(load(scores + position) - peak);
       totals += weight;
-      if constexpr (kScaled) weight *= load(a_.value_scales + slot(position));
+      if constexpr (kScaled) weight *= load(a_.value_scales + scale_slot(position));
       write(scores + position, weight);
     }
     out.peak(row) = peak, out.total(row) = sum_lanes(totals);

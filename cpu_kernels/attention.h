@@ -31,7 +31,8 @@ struct Attention {
   int64_t value_width;               // head_size, padded to whole panels
   void* keys;                        // [pages, kv_heads, head_size, kPageSize]
   void* values;                      // [pages, kv_heads, kPageSize, value_width]
-  float *key_scales, *value_scales;  // [pages, kv_heads, kPageSize], for 8-bit formats
+  float *key_scales, *value_scales;  // [pages, scale_heads, kPageSize], for 8-bit formats
+  int64_t scale_heads;               // kv_heads, or more where layers with other heads share the arrays
 };
 
 constexpr int kMaxHeadSize = 512;

@@ -40,7 +40,8 @@ ffi::Error run_attention(Any qkv, Any cos, Any sin, Any slopes, Any sinks, Any p
                             keys.untyped_data(),
                             values.untyped_data(),
                             scales(2),
-                            scales(3)};
+                            scales(3),
+                            pool.size() > 2 ? size(part(2), 1) : 0};
   if (attention.value_width > kMaxHeadSize)
     return ffi::Error::InvalidArgument("the CPU kernels take head sizes up to 512");
   if (attention.fused_heads > attention.heads) write_cache(attention);

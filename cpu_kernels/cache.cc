@@ -22,7 +22,8 @@ void write_token(const Attention& a, int64_t token) {
     Element* row = static_cast<Element*>(a.values) + slot * a.value_width;
     const float value_scale =
         encode_head(head_of(a, token, a.heads + a.kv_heads + head), a.head_size, a.value_width, row);
-    if (a.key_scales) a.key_scales[slot] = key_scale, a.value_scales[slot] = value_scale;
+    const int64_t scale_slot = (a.token_pages[token] * a.scale_heads + head) * kPageSize + offset;
+    if (a.key_scales) a.key_scales[scale_slot] = key_scale, a.value_scales[scale_slot] = value_scale;
   }
 }
 

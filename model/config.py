@@ -5,9 +5,10 @@ from typing import Self
 
 from pallasite.model.errors import OptionError
 from pallasite.model.layers.attention import AttentionConfig
-from pallasite.model.layers.cache import LayerGroups
+from pallasite.model.layers.cache import LayerGroups, PoolLayout
 from pallasite.model.layers.layer import LayerConfig
 from pallasite.model.layers.norms import NormConfig
+from pallasite.model.layers.per_layer_inputs import PerLayerEmbeddingConfig
 from pallasite.model.ops.attention_types import AttentionSpec
 from pallasite.sharding.axes import Axis
 from pallasite.sharding.pipeline import split_layers
@@ -19,6 +20,7 @@ class EmbeddingConfig:
 
     scale: float = 1.0
     learned_positions: bool = False
+    per_layer: PerLayerEmbeddingConfig | None = None
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class HeadConfig:
 
     norm: NormConfig
     tied: bool = False  # its matrix is the embedding's
+    scale: float = 1.0  # multiplies the logits
     soft_cap: float | None = None  # cap * tanh(logit / cap)
 
 
@@ -59,6 +62,26 @@ class ModelConfig:
     def layer_groups(self) -> LayerGroups:
         return LayerGroups.of([layer.mixer.cache for layer in self.layers])
 
+    def pool_layout(self, span: range, shards: int) -> PoolLayout:
+        """Of one device. The groups are the whole model's, which the scheduler knows."""
+        own_caches = tuple(layer.mixer.cache for layer in self.sharded(shards).layers)
+        return replace(self.layer_groups, cache_of_layer=own_caches).pool_layout(span)
+
+    @property
+    def short_context(self) -> int | None:
+        """With LongRoPE, the longest sequence that its short factors serve."""
+        rotaries = (layer.mixer.rotary for layer in self.layers)
+        return min((each.short_context for each in rotaries if each and each.long_frequencies), default=None)
+
+    def for_sequences_of(self, length: int | None) -> Self:
+        """LongRoPE has one set of factors for every request, since a key in the cache has been turned for good."""
+        short_context = self.short_context
+        if short_context is None or short_context >= self.context_length:
+            return self
+        if length is None or length <= short_context:
+            return replace(self, context_length=short_context)
+        return replace(self, layers=tuple(_with_long_frequencies(layer) for layer in self.layers))
+
     def sharded(self, shards: int) -> Self:
         """The sizes of what one tensor-parallel device holds, padding included."""
         shares = {layer: layer.sharded(shards) for layer in set(self.layers)}
@@ -71,4 +94,17 @@ class ModelConfig:
             raise OptionError(
                 f"pipeline_parallel_size is {stages}, but the model has {len(self.layers)} layers; lower it"
             )
+        if stages > 1 and (self.embedding.per_layer or any(spec.borrows_cache for spec in self.attention_specs)):
+            raise OptionError(
+                f"pipeline_parallel_size is {stages}, but per-layer embeddings and layers that share a cache cannot "
+                "be parted between stages; use tensor_parallel_size instead"
+            )
         return split_layers(len(self.layers), stages)
+
+
+def _with_long_frequencies(layer: LayerConfig) -> LayerConfig:
+    rotary = layer.mixer.rotary
+    if rotary is None or rotary.long_frequencies is None:
+        return layer
+    long = replace(rotary, frequencies=rotary.long_frequencies, long_frequencies=None)
+    return replace(layer, mixer=replace(layer.mixer, rotary=long))  # type: ignore[type-var]

@@ -12,7 +12,10 @@ from jaxtyping import Array, Float, Int
 
 from pallasite.model.config import ModelConfig
 from pallasite.model.layers.layer import Layer, Stream
+from pallasite.model.layers.lookup import look_up
 from pallasite.model.layers.norms import Norm
+from pallasite.model.layers.page_views import shaped_like
+from pallasite.model.layers.per_layer_inputs import PerLayerEmbedding
 from pallasite.model.ops.attention_types import KVPages
 from pallasite.model.ops.batch import FlatBatch, RowBatch
 from pallasite.model.ops.reference import Ops, total
@@ -32,7 +35,7 @@ class Decoder(nnx.Module):
     def __init__(self, weights: Weights, config: ModelConfig, span: range | None = None) -> None:
         self.config = config
         self.span = span or range(len(config.layers))
-        self.pool_layout = config.sharded(weights.shards).layer_groups.pool_layout(self.span)
+        self.pool_layout = config.pool_layout(self.span, weights.shards)
         is_first = self.span.start == 0
         is_last = self.span.stop == len(config.layers)
         width = Axis("width", config.width)
@@ -43,6 +46,8 @@ class Decoder(nnx.Module):
             return nnx.data(weights.matrix(name, (rows,), width) if wanted else None)
 
         # The largest tensors come first, while there is most room to convert them.
+        per_layer = config.embedding.per_layer
+        self.per_layer_embedding = nnx.data(PerLayerEmbedding(weights, per_layer, width) if per_layer else None)
         self.embedding = table("embedding", vocab, is_first or (is_last and config.head.tied))
         self.head = table("head", vocab, is_last and not config.head.tied)
         self.positions = table("positions", positions, is_first and config.embedding.learned_positions)
@@ -67,6 +72,7 @@ class Decoder(nnx.Module):
         positions = batches[0].positions
         x = inputs if self.span.start else self.embed(ops, inputs)
         update = jnp.zeros_like(x) if self.positions is None else ops.lookup(self.positions, positions)
+        embeddings = self.per_layer_embedding(ops, inputs, x, batches[0]) if self.per_layer_embedding else None
         rotaries = [self.config.layers[index].mixer.rotary for index in self.span]
         rotations = {rotary: rotary and rotary.at(positions) for rotary in dict.fromkeys(rotaries)}
 
@@ -76,7 +82,13 @@ class Decoder(nnx.Module):
                 update = jnp.zeros_like(x)
             with jax.named_scope(f"layer_{index}"):
                 cache, batch = pool[place.array], batches[place.group]
-                x, update, pool[place.array] = run_layer(layer, ops, x, update, rotations[rotary], cache, batch)
+                own_input = self.config.layers[index].per_layer_input
+                own = embeddings[:, own_input.number] if own_input and embeddings is not None else None
+                view = place.view if isinstance(cache, KVPages) else None  # training has no pages
+                if view:
+                    cache, batch = view.pages(ops, cache), view.batch(batch)
+                x, update, cache = run_layer(layer, ops, x, update, rotations[rotary], cache, batch, own)
+                pool[place.array] = shaped_like(pool[place.array], cache) if view else cache
         x += total(update)
         if tap and self.final_norm:  # any other stage's output is tapped by the next, before its first layer
             x = tap(self.span.stop, x)
@@ -86,19 +98,12 @@ class Decoder(nnx.Module):
         """Enough for `logits`. A compiled program pays for each of its arguments, used or not."""
         bare = jax.tree.map(lambda leaf: leaf, self)
         bare.layers = nnx.List()
+        bare.per_layer_embedding = nnx.data(None)
         return bare
 
     @jax.named_scope("embed")
     def embed(self, ops: Ops, token_ids: Int[Array, "tokens"]) -> Stream:
-        scale = self.config.embedding.scale
-        if ops.axis.size == 1:
-            return ops.lookup(self.embedding, token_ids) * scale
-        # Each device holds a run of the vocabulary, and adds zeros for the tokens outside it.
-        held_rows = self.embedding.shape[0]
-        rows = token_ids - ops.axis.index() * held_rows
-        is_held = (rows >= 0) & (rows < held_rows)
-        found = ops.lookup(self.embedding, jnp.where(is_held, rows, 0))
-        return ops.axis.sum(jnp.where(is_held[:, None], found, 0)) * scale
+        return look_up(ops, self.embedding, token_ids) * self.config.embedding.scale
 
     @jax.named_scope("head")
     def logits(self, ops: Ops, hidden: Float[Array, "rows width"], batch: RowBatch) -> Float[Array, "rows vocab"]:
@@ -106,6 +111,8 @@ class Decoder(nnx.Module):
         head = self.embedding if self.config.head.tied else self.head
         share = ops.linear(self.final_norm(ops, hidden, batch), head, batch)
         logits = ops.axis.gather(share)[:, : self.config.vocab_size]
+        if self.config.head.scale != 1:
+            logits *= self.config.head.scale
         cap = self.config.head.soft_cap
         return cap * jnp.tanh(logits / cap) if cap else logits
 

@@ -61,7 +61,7 @@ class Model:
 
     def new_pool(self, pages: int, stage: int = 0, state_slots: int = 0) -> list[Any]:
         """One device's share of the pool: each of its arrays is pages, or the slots of a recurrent state."""
-        layout = self.device_config.layer_groups.pool_layout(self.stages[stage].decoder.span)
+        layout = self.stages[stage].decoder.pool_layout
         return [
             cache.new_slots(self.ops, state_slots)
             if isinstance(cache, FixedState)

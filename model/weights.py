@@ -71,9 +71,11 @@ class Weights:
         axes = TensorAxes(outputs, inputs, summed=inputs.is_split)
         return self.supply(Name(block, self.layer, experts=experts), axes)
 
-    def bias(self, block: str, outputs: tuple[Axis, ...], inputs: Axis) -> Float[Array, "outputs"]:
+    def bias(
+        self, block: str, outputs: tuple[Axis, ...], inputs: Axis, experts: int | None = None
+    ) -> Float[Array, "*experts outputs"]:
         """Of the matrix that has these axes."""
-        return self.supply(Name(block, self.layer, "bias"), TensorAxes(outputs, summed=inputs.is_split))
+        return self.supply(Name(block, self.layer, "bias", experts), TensorAxes(outputs, summed=inputs.is_split))
 
     def vector(self, block: str, part: str, *axes: Axis) -> Float[Array, "size"]:
         """It has an axis for each fused part."""
@@ -116,7 +118,7 @@ class Loader:
 
     def _importance(self, name: Name, matrix: Matrix) -> Importance:
         """In int8 the head makes about half of a model's error, so it is worth a search; beside int4 it is not."""
-        if self.formats.quantization != INT8.name or name.layer is not None:
+        if self.formats.quantization != INT8.name or name.block not in ("embedding", "head"):
             return None
         if not isinstance(matrix.values, np.ndarray):  # random weights, which may be mere shapes
             return None

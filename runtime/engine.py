@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from pallasite.model.checkpoints.loading import Blueprint, Progress
+from pallasite.model.checkpoints.long_context import for_max_model_len
 from pallasite.model.errors import OptionError, PallasiteError
 from pallasite.model.loaded import Model
 from pallasite.model.weights import Name, Source
@@ -137,7 +138,8 @@ class Engine:
         stages = placement.device_groups(options)
         self.devices = [device for stage in stages for device in stage.devices]
         is_dummy = options.load_format == "dummy"
-        self.blueprint = Blueprint.find(self.name, options.revision, is_dummy, startup.overrides_of(options))
+        found = Blueprint.find(self.name, options.revision, is_dummy, startup.overrides_of(options))
+        self.blueprint = for_max_model_len(found, options.max_model_len)
         config = self.blueprint.config
         placement.check_agreement(self._hosts, options, config)
 

@@ -1,16 +1,21 @@
 """Write tests/expected/*.json: what transformers computes, in float32, for the real models that the tests load.
 
-Run it in an environment of its own, with torch and transformers.
+Run it in an environment of its own, with torch and transformers. Name some of MODELS to write only those.
 """
 
 import json
+import sys
 from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 ROOT = Path(__file__).parent.parent
-MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "openai-community/gpt2"}
+MODELS = {
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "gpt2": "openai-community/gpt2",
+    "pythia": "EleutherAI/pythia-160m",
+}
 LENGTH, GREEDY_TOKENS = 920, 24
 PROMPT = "A pallasite is a meteorite — naïve guess 🌠 — made of"
 BEAMS = [(4, 20, 1.0), (3, 24, 0.0), (2, 10, 2.0)]  # width, most tokens, length penalty
@@ -69,5 +74,6 @@ def beams(model: PreTrainedModel, prompt: list[int], width: int, tokens: int, pe
 
 if __name__ == "__main__":
     with torch.no_grad():
-        for file, name in MODELS.items():
+        for file in sys.argv[1:] or MODELS:
+            name = MODELS[file]
             (ROOT / f"tests/expected/{file}.json").write_text(json.dumps(expected(name), separators=(",", ":")) + "\n")

@@ -16,6 +16,7 @@ MESH_AXES: dict[str, str | None] = {
     "width": None,
     "head": None,  # the elements of one head
     "latent": None,  # what latent attention compresses a token to
+    "per_layer": None,  # of a token's embedding for one layer, or for all
     "experts": None,
     "positions": None,
 }

@@ -17,9 +17,10 @@ class RandomWeights:
     dtype: str
 
     def read(self, name: Name, outputs: tuple[int, ...], inputs: int | None) -> Matrix:
+        rows = (name.experts, sum(outputs)) if name.experts else (sum(outputs),)
         if inputs is None:
-            return Matrix.of(np.full(sum(outputs), name.part == "weight", np.float32))
-        shape = (*([name.experts] if name.experts else []), sum(outputs), inputs)
+            return Matrix.of(np.full(rows, name.part == "weight", np.float32))
+        shape = (*rows, inputs)
         return Matrix.of(_random_matrix(np.uint32(zlib.crc32(repr(name).encode())), shape, self.dtype))
 
 

@@ -1,6 +1,21 @@
 """The model families, by the `model_type` in their config.json."""
 
-from pallasite.model.families import gemma, gpt2, llama, mistral, mpt, qwen
+from pallasite.model.families import (
+    gemma,
+    gemma4,
+    gpt2,
+    gpt_neox,
+    gpt_oss,
+    granite,
+    llama,
+    mistral,
+    mistral3,
+    mpt,
+    olmo,
+    phi3,
+    qwen,
+    smollm3,
+)
 from pallasite.model.families.checkpoint_config import CheckpointConfig
 from pallasite.model.families.family import Family
 
@@ -8,15 +23,26 @@ FAMILIES = {
     "gemma2": gemma.GEMMA2,
     "gemma3": gemma.MULTIMODAL_GEMMA3,
     "gemma3_text": gemma.GEMMA3,
+    "gemma4": gemma4.MULTIMODAL_GEMMA4,
+    "gemma4_text": gemma4.GEMMA4,
     "gpt2": gpt2.GPT2,
+    "gpt_neox": gpt_neox.GPT_NEOX,
+    "gpt_oss": gpt_oss.GPT_OSS,
+    "granite": granite.GRANITE,
     "llama": llama.LLAMA,
     "ministral": mistral.MISTRAL,
+    "ministral3": mistral3.MINISTRAL3,
     "mistral": mistral.MISTRAL,
+    "mistral3": mistral3.MULTIMODAL_MISTRAL3,
     "mixtral": mistral.MIXTRAL,
     "mpt": mpt.MPT,
+    "olmo2": olmo.OLMO2,
+    "olmo3": olmo.OLMO3,
+    "phi3": phi3.PHI3,
     "qwen2": qwen.QWEN2,
     "qwen3": qwen.QWEN3,
     "qwen3_moe": qwen.QWEN3_MOE,
+    "smollm3": smollm3.SMOLLM3,
 }
 OTHER_HEADS = ("Classification", "QuestionAnswering", "RewardModel")
 
@@ -27,7 +53,6 @@ def family_of(settings: CheckpointConfig) -> Family:
         settings.refuse("model_type", f"Pallasite runs {', '.join(FAMILIES)}")
     if any(str(name).endswith(OTHER_HEADS) for name in settings.get("architectures", [""])):
         settings.refuse("architectures", "Pallasite runs only models that predict the next token")
-    for source in (settings, settings.section("text_config")):  # transformers 5 gives every model these
+    for source in (settings, settings.section("text_config")):  # transformers 5 gives every model this
         source.require("is_causal", True)
-        source.require("per_layer_config", {})
     return FAMILIES[model_type]

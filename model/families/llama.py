@@ -18,10 +18,7 @@ def read_config(
 ) -> ModelConfig:
     """`is_windowed` says which layers have the sliding window, where config.json does not list their types."""
     settings = settings.with_defaults(max_position_embeddings=2048)
-    count = settings.size("num_hidden_layers")
-    layer_types = settings.get("layer_types", [LAYER_TYPES[is_windowed(index)] for index in range(count)])
-    if len(layer_types) != count or any(each not in LAYER_TYPES for each in layer_types):
-        settings.refuse("layer_types", f"each of the {count} layers must be {' or '.join(LAYER_TYPES)}")
+    layer_types = read_layer_types(settings, is_windowed)
     attention = {each: read_attention(settings, each, partial_rotary) for each in dict.fromkeys(layer_types)}
     scaled_context = min(each.rotary.scaled_context for each in attention.values() if each.rotary)
     activation = read_activation(settings, "hidden_act", "silu", gated=True)
@@ -34,6 +31,14 @@ def read_config(
         layers=tuple(LayerConfig(attention[each], mlp, norm) for each in layer_types),
         head=HeadConfig(norm, tied=settings.get("tie_word_embeddings", False)),
     )
+
+
+def read_layer_types(settings: CheckpointConfig, is_windowed: Callable[[int], bool]) -> list[str]:
+    count = settings.size("num_hidden_layers")
+    layer_types = settings.get("layer_types", [LAYER_TYPES[is_windowed(index)] for index in range(count)])
+    if len(layer_types) != count or any(each not in LAYER_TYPES for each in layer_types):
+        settings.refuse("layer_types", f"each of the {count} layers must be {' or '.join(LAYER_TYPES)}")
+    return list(layer_types)
 
 
 def read_attention(settings: CheckpointConfig, layer_type: str, partial_rotary: bool = False) -> AttentionConfig:

@@ -43,7 +43,7 @@ def refuse_unknown_settings(settings: CheckpointConfig, unused: Collection[str])
 def _speaks_of_arithmetic(name: str) -> bool:
     words = set(re.split(r"[^a-z0-9]", name.lower()))
     is_harmless = name.startswith("_") or name in HARMLESS_SETTINGS or words & HARMLESS_WORDS
-    return not is_harmless and bool(words & ARITHMETIC_WORDS)
+    return name == "per_layer_config" or (not is_harmless and bool(words & ARITHMETIC_WORDS))
 
 
 def _is_switched_off(value: object) -> bool:

@@ -1,12 +1,16 @@
 """What mixers cache, and how the layers share one pool for it."""
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import NamedTuple
 
 import jax
 
+from pallasite.model.errors import OptionError
+from pallasite.model.layers.page_views import PageView, common_shape, elements
 from pallasite.model.ops.attention_types import KVPages, KVShape
 from pallasite.model.ops.latent_types import LatentShape
 from pallasite.model.ops.reference import Ops
@@ -25,6 +29,11 @@ class PagedKV:
 
     def new_pages(self, ops: Ops, count: int, cache_dtype: str) -> KVPages:
         return ops.new_pages(count, self.shape, cache_dtype)
+
+
+@dataclass(frozen=True)
+class BorrowedKV(PagedKV):
+    """The pages of the last earlier layer that has the same shape and window. It writes nothing."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +75,7 @@ class Place(NamedTuple):
 
     group: int  # whose page table it follows
     array: int  # of the pool
+    view: PageView | None = None  # where the array's pages have another shape than the layer's
 
 
 class PoolLayout(NamedTuple):
@@ -88,22 +98,25 @@ class LayerGroups:
 
     @classmethod
     def of(cls, caches: Sequence[CacheSpec]) -> "LayerGroups":
-        layers_by_window = Counter(cache.window for cache in caches if not isinstance(cache, FixedState))
-        if not layers_by_window:  # a group with no arrays, whose page tables serve only to find prefixes
+        arrays_by_window = _arrays_by_window(caches)
+        if not arrays_by_window:  # a group with no arrays, whose page tables serve only to find prefixes
             return cls((None,), tuple(caches), (0,) * len(caches))
-        fewest = min(layers_by_window.values())
-        most = max(layers_by_window.values())
+        fewest = min(arrays_by_window.values())
+        most = max(arrays_by_window.values())
         group_size = most if most <= MOST_PADDING * fewest else fewest
 
         groups: dict[tuple[int | None, int], int] = {}  # by window, and number among that window's groups
         dealt = Counter[int | None]()
-        group_of_layer = []
-        for cache in caches:
+        group_of_layer: list[int] = []
+        for layer, cache in enumerate(caches):
             if isinstance(cache, FixedState):  # every group's batch names the slots
                 group_of_layer.append(0)
                 continue
+            if isinstance(cache, BorrowedKV):
+                group_of_layer.append(group_of_layer[_lender(caches, layer)])
+                continue
             # Layers are dealt to their window's groups in turn, so that any stage has an even part of each group.
-            group_count = -(-layers_by_window[cache.window] // group_size)
+            group_count = -(-arrays_by_window[cache.window] // group_size)
             number = dealt[cache.window] % group_count
             dealt[cache.window] += 1
             group_of_layer.append(groups.setdefault((cache.window, number), len(groups)))
@@ -115,19 +128,54 @@ class LayerGroups:
 
     def pool_layout(self, span: range) -> PoolLayout:
         """The fewest arrays for these layers. Two share one if their pages are alike and their groups are not."""
+        common = _common_shape([self.cache_of_layer[layer] for layer in span])
         arrays: list[CacheSpec] = []
-        places: list[Place] = []
-        taken: set[Place] = set()
+        places: dict[int, Place] = {}
+        filled = Counter[tuple[int, int]]()  # by group and array, in elements; a page that is not shared counts one
         for layer in span:
             cache, group = self.cache_of_layer[layer], self.group_of_layer[layer]
-            alike = (Place(group, index) for index, held in enumerate(arrays) if _have_like_pages(held, cache))
-            place = next((place for place in alike if place not in taken), None)
-            if place is None:
-                place = Place(group, len(arrays))
-                arrays.append(cache)
-            places.append(place)
-            taken.add(place)
-        return PoolLayout(tuple(arrays), tuple(places))
+            if isinstance(cache, BorrowedKV):
+                places[layer] = places[_lender(self.cache_of_layer, layer)]
+                continue
+            held, size, room = cache, 1, 1
+            if common and isinstance(cache, PagedKV):
+                held, size, room = PagedKV(common), elements(cache.shape), elements(common)
+            alike = (index for index, other in enumerate(arrays) if _have_like_pages(other, held))
+            array = next((index for index in alike if filled[group, index] + size <= room), len(arrays))
+            if array == len(arrays):
+                arrays.append(held)
+            part = -(-filled[group, array] // size)
+            filled[group, array] = (part + 1) * size
+            view = None
+            if common and isinstance(cache, PagedKV) and cache.shape != common:
+                view = PageView(cache.shape, part, room // size)
+            places[layer] = Place(group, array, view)
+        return PoolLayout(tuple(arrays), tuple(places.values()))
+
+
+def _common_shape(caches: Sequence[CacheSpec]) -> KVShape | None:
+    return common_shape([cache.shape for cache in caches if isinstance(cache, PagedKV)])
+
+
+def _arrays_by_window(caches: Sequence[CacheSpec]) -> dict[int | None, int]:
+    """How many arrays the layers of each window fill between them."""
+    common = _common_shape(caches)
+    filled: dict[int | None, Fraction] = defaultdict(Fraction)
+    for cache in caches:
+        if common and type(cache) is PagedKV:
+            filled[cache.window] += Fraction(elements(cache.shape), elements(common))
+        elif not isinstance(cache, FixedState | BorrowedKV):
+            filled[cache.window] += 1
+    return {window: math.ceil(arrays) for window, arrays in filled.items()}
+
+
+def _lender(caches: Sequence[CacheSpec], borrower: int) -> int:
+    wanted = caches[borrower]
+    assert isinstance(wanted, BorrowedKV)
+    lenders = [layer for layer in range(borrower) if caches[layer] == PagedKV(wanted.shape, wanted.window)]
+    if not lenders:
+        raise OptionError(f"layer {borrower} borrows a cache, but no earlier layer has one like it; keep one that does")
+    return lenders[-1]
 
 
 def _have_like_pages(first: CacheSpec, second: CacheSpec) -> bool:

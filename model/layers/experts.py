@@ -19,6 +19,20 @@ from pallasite.sharding.axes import Axis
 
 
 @dataclass(frozen=True)
+class ClampedGate:
+    """`gate * sigmoid(alpha * gate) * (up + 1)`, with `gate` at most `limit`, and `up` within it on both sides."""
+
+    limit: float
+    alpha: float
+
+    def inputs_for_silu(self, hidden: Float[Array, "rows gate_and_up"]) -> Float[Array, "rows gate_and_up"]:
+        """What makes a gated SiLU compute it."""
+        is_up = jnp.arange(hidden.shape[1]) >= hidden.shape[1] // 2
+        clamped = jnp.clip(hidden, jnp.where(is_up, -self.limit, -jnp.inf), self.limit)
+        return (clamped + is_up) * jnp.where(is_up, 1 / self.alpha, self.alpha)
+
+
+@dataclass(frozen=True)
 class ExpertsConfig:
     count: int
     active: int  # for each token
@@ -28,6 +42,9 @@ class ExpertsConfig:
     sigmoid: SigmoidRouting | None = None  # in place of a softmax over the router's logits
     shared_width: int = 0  # the hidden units of a further expert, which every token goes through
     shared_gate: bool = False  # the router has one more output, whose sigmoid is that expert's share
+    bias: bool = False  # of the router, and of both matrices of each expert
+    clamp: ClampedGate | None = None
+    scaled_shares: bool = False  # each expert has a stored number that multiplies its share
 
     @property
     def hidden_width(self) -> int:
@@ -54,18 +71,27 @@ class Experts(nnx.Module):
         experts = Axis("experts", config.count)
         scored = (experts, Axis("experts", 1)) if config.shared_gate else (experts,)
         is_biased = config.sigmoid and config.sigmoid.biased
-        self.router = Linear(weights, "router", scored, width)
+        self.router = Linear(weights, "router", scored, width, config.bias)
         self.choice_bias = nnx.data(weights.vector("choice_bias", "bias", experts) if is_biased else None)
         self.up = nnx.data(weights.matrix("experts_in", gate_and_up, width, experts=config.count))
         self.down = nnx.data(weights.matrix("experts_out", (width,), hidden, experts=config.count))
+        self.up_bias = nnx.data(weights.bias("experts_in", gate_and_up, width, config.count) if config.bias else None)
+        self.down_bias = nnx.data(weights.bias("experts_out", (width,), hidden, config.count) if config.bias else None)
+        self.share_scales = nnx.data(
+            weights.vector("share_scales", "weight", experts) if config.scaled_shares else None
+        )
         self.shared = nnx.data(SharedExpert(weights, config, width) if config.shared_width else None)
 
-    def __call__(self, ops: Ops, x: Stream, batch: Batch) -> Update:
-        logits, shared_logit = jnp.split(self.router(ops, x, batch), [self.config.count], axis=1)
+    def __call__(self, ops: Ops, x: Stream, batch: Batch, routed_by: Stream | None = None) -> Update:
+        """`routed_by` is the router's input, where that is not `x`."""
+        scores = self.router(ops, x if routed_by is None else routed_by, batch)
+        logits, shared_logit = jnp.split(scores, [self.config.count], axis=1)
         routes = route(self._choose(logits), batch, self.config)
-        hidden = ops.grouped_linear(x[routes.tokens], self.up, routes.batch)
+        hidden = routes.biased(ops.grouped_linear(x[routes.tokens], self.up, routes.batch), self.up_bias)
+        if self.config.clamp:
+            hidden = self.config.clamp.inputs_for_silu(hidden)
         hidden = ops.activate(hidden, self.config.activation, routes.batch)
-        outputs = ops.grouped_linear(hidden, self.down, routes.batch)
+        outputs = routes.biased(ops.grouped_linear(hidden, self.down, routes.batch), self.down_bias)
         routed = routes.mix(outputs)
         if self.shared is None:
             return routed
@@ -76,7 +102,10 @@ class Experts(nnx.Module):
         config = self.config
         if config.sigmoid:
             return config.sigmoid.choose(logits, self.choice_bias, config.active, config.renormalized)
-        return choose_by_softmax(logits, config.active, config.renormalized)
+        choices = choose_by_softmax(logits, config.active, config.renormalized)
+        if self.share_scales is None:
+            return choices
+        return choices._replace(shares=choices.shares * self.share_scales[choices.experts])
 
 
 class SharedExpert(nnx.Module):
@@ -97,8 +126,14 @@ class Routes(NamedTuple):
 
     batch: ExpertBatch
     tokens: Int[Array, "rows"]  # whose choice each row is
+    experts: Int[Array, "rows"]  # and what it chose
     rows: Int[Array, "tokens active"]  # where each choice went
     shares: Float[Array, "tokens active"]  # how much each choice counts
+
+    def biased(
+        self, products: Float[Array, "rows outputs"], biases: Float[Array, "experts outputs"] | None
+    ) -> Float[Array, "rows outputs"]:
+        return products if biases is None else products + biases.at[self.experts].get(mode="clip")
 
     def mix(self, outputs: Float[Array, "rows width"]) -> Float[Array, "tokens width"]:
         """Added one by one: the order of an XLA reduction varies with the bucket, and a token's bits would."""
@@ -115,6 +150,7 @@ def route(choices: Choices, batch: Batch, config: ExpertsConfig) -> Routes:
     return Routes(
         batch=ExpertBatch(batch.live_rows * config.active, group_sizes),
         tokens=order // config.active,
+        experts=experts[order],
         rows=jnp.argsort(order).reshape(chosen.shape),
         shares=choices.shares,
     )

@@ -4,12 +4,14 @@ from dataclasses import dataclass, replace
 from typing import Protocol, Self
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
 from pallasite.model.layers.cache import CacheSpec
 from pallasite.model.layers.linear import Update
 from pallasite.model.layers.norms import Norm, NormConfig
+from pallasite.model.layers.per_layer_inputs import PerLayerInput, PerLayerInputConfig
 from pallasite.model.layers.rotary import Rotary
 from pallasite.model.ops.attention_types import KVPages, Rotation
 from pallasite.model.ops.batch import Batch, FlatBatch
@@ -74,8 +76,13 @@ class FeedForwardConfig(Protocol):
 class LayerConfig:
     mixer: MixerConfig
     feed_forward: FeedForwardConfig
-    input_norm: NormConfig  # of the residual stream, before each of the two
+    input_norm: NormConfig | None  # of the residual stream, before each of the two
     output_norm: NormConfig | None = None  # of what each of the two adds to the stream
+    feed_forward_has_norms: bool = False  # and so takes the stream as it is
+    parallel: bool = False  # both take norms of the layer's input, and their sum is one update
+    update_scale: float = 1.0  # multiplies what each of the two adds
+    per_layer_input: PerLayerInputConfig | None = None
+    scales_stream: bool = False  # a stored number multiplies the layer's whole output
 
     def sharded(self, shards: int) -> Self:
         return replace(self, mixer=self.mixer.sharded(shards), feed_forward=self.feed_forward.sharded(shards))
@@ -85,31 +92,66 @@ class Layer(nnx.Module):
     """Its attributes are public, as the paths of `llm.model`: any mixer is `attention`, and any feed-forward `mlp`."""
 
     def __init__(self, weights: Weights, config: LayerConfig, width: Axis) -> None:
-        def output_norm(name: str) -> Norm | None:
-            return nnx.data(Norm(weights, name, config.output_norm, width) if config.output_norm else None)
+        def norm(name: str, kind: NormConfig | None) -> Norm | None:
+            return nnx.data(Norm(weights, name, kind, width) if kind else None)
 
-        self.attention_norm = Norm(weights, "attention_norm", config.input_norm, width)
+        self.is_parallel = config.parallel
+        self.update_scale = config.update_scale
+        self.mlp_has_norms = config.feed_forward_has_norms
+        self.attention_norm = norm("attention_norm", config.input_norm)
         self.attention = config.mixer.build(weights, width)
-        self.mlp_norm = Norm(weights, "mlp_norm", config.input_norm, width)
+        self.mlp_norm = norm("mlp_norm", None if config.feed_forward_has_norms else config.input_norm)
         self.mlp = config.feed_forward.build(weights, width)
-        self.attention_out_norm = output_norm("attention_out_norm")
-        self.mlp_out_norm = output_norm("mlp_out_norm")
+        self.attention_out_norm = norm("attention_out_norm", config.output_norm)
+        self.mlp_out_norm = norm("mlp_out_norm", config.output_norm)
+        own_input = config.per_layer_input
+        self.per_layer_input = nnx.data(PerLayerInput(weights, own_input, width) if own_input else None)
+        scale = weights.vector("stream_scale", "weight", Axis("width", 1)) if config.scales_stream else None
+        self.stream_scale = nnx.data(scale)
 
     def __call__(
-        self, ops: Ops, x: Stream, update: Update, rotation: Rotation | None, cache: KVPages, batch: FlatBatch
+        self,
+        ops: Ops,
+        x: Stream,
+        update: Update,
+        rotation: Rotation | None,
+        cache: KVPages,
+        batch: FlatBatch,
+        own_embedding: Float[Array, "tokens size"] | None = None,
     ) -> tuple[Stream, Update, KVPages]:
         """The stream travels as `x` and an `update` not yet added to it, since each norm's kernel also adds."""
-
-        def finished(share: Update, norm: Norm | None) -> Update:
-            whole = ops.all_reduce(share)
-            return norm(ops, total(whole), batch).astype(x.dtype) if norm else whole
-
         with jax.named_scope("attention"):
-            x, normed = self.attention_norm.after_adding(ops, x, update, batch)
+            x, normed = _added_and_normed(ops, x, update, self.attention_norm, batch)
             share, cache = self.attention(ops, normed, rotation, cache, batch)
-            update = finished(share, self.attention_out_norm)
+            if not self.is_parallel:
+                update = self._finished(ops, share, self.attention_out_norm, batch)
         with jax.named_scope("mlp"):
-            x, normed = self.mlp_norm.after_adding(ops, x, update, batch)
-            share = self.mlp(ops, normed, batch)
-            update = finished(share, self.mlp_out_norm)
+            if self.is_parallel and self.mlp_norm:  # the two shares need only one all-reduce
+                share = total(share) + total(self.mlp(ops, self.mlp_norm(ops, x, batch), batch))
+            else:
+                x, normed = _added_and_normed(ops, x, update, self.mlp_norm, batch)
+                share = self.mlp(ops, x if self.mlp_has_norms else normed, batch)
+            update = self._finished(ops, share, self.mlp_out_norm, batch)
+        if self.per_layer_input and own_embedding is not None:
+            x += total(update)
+            update = self.per_layer_input(ops, x, own_embedding, batch)
+        if self.stream_scale is not None:
+            return (x + total(update)) * self.stream_scale, jnp.zeros_like(x), cache
         return x, update, cache
+
+    def _finished(self, ops: Ops, share: Update, norm: Norm | None, batch: Batch) -> Update:
+        update = ops.all_reduce(share)
+        if norm:
+            update = norm(ops, total(update), batch).astype(jnp.float32)
+        if self.update_scale == 1:
+            return update
+        # XLA would fuse the product into some of the sums that follow and not into others, and the bits would differ.
+        return jax.lax.optimization_barrier(update * self.update_scale)
+
+
+def _added_and_normed(ops: Ops, x: Stream, update: Update, norm: Norm | None, batch: Batch) -> tuple[Stream, Stream]:
+    """The stream with its update, and what a block takes of it."""
+    if norm:
+        return norm.after_adding(ops, x, update, batch)
+    x += total(update)
+    return x, x.astype(ops.dtype)

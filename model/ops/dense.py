@@ -1,6 +1,7 @@
 """The ops on windows of equal length, with no cache, so that a decoder can be observed and differentiated."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -25,14 +26,24 @@ class DenseOps(Ops):
         self,
         qkv: Float[Array, "tokens fused"],
         rotation: Rotation | None,
-        pages: KVPages,
+        pages: Any,
         batch: FlatBatch,
         spec: AttentionSpec,
-    ) -> tuple[Float[Array, "tokens heads*head"], KVPages]:
-        """A window may hold several texts end to end: no token sees further back than its own position."""
-        rows = total(qkv), rotation, batch.positions[:, None]
-        windows = jax.tree.map(lambda part: part.reshape(-1, self.length, part.shape[-1]), rows)
-        return jax.lax.map(lambda window: _attend(*window, spec=spec), windows).reshape(len(qkv), -1), pages
+        sinks: Float[Array, "heads"] | None = None,
+    ) -> tuple[Float[Array, "tokens heads*head"], Any]:
+        """A window may hold several texts end to end: no token sees further back than its own position.
+
+        In place of pages there are the latest keys and values of each kind of attention, for layers that borrow them.
+        """
+        queries, keys, values = split_heads(total(qkv), spec)
+        kind = spec.window or 0
+        if not spec.borrows_cache:
+            pages = (pages or {}) | {kind: KVPages(rotate(keys, rotation), values)}
+        rows = rotate(queries, rotation), pages[kind].keys, pages[kind].values, batch.positions[:, None]
+        windows = jax.tree.map(lambda part: part.reshape(-1, self.length, *part.shape[1:]), rows)
+        attend = partial(_attend, spec=spec, sinks=sinks)
+        attended = jax.lax.map(lambda window: attend(*window), windows)
+        return attended.reshape(len(queries), -1), pages
 
     def convolve(
         self,
@@ -72,12 +83,20 @@ def _scan(step: Recurrence, state: Float[Array, "*shape"], rows: Any, length: in
 
 
 def _attend(
-    qkv: Float[Array, "length fused"], rotation: Rotation | None, positions: Int[Array, "length 1"], spec: AttentionSpec
+    queries: Float[Array, "length heads head"],
+    keys: Float[Array, "length kv_heads head"],
+    values: Float[Array, "length kv_heads head"],
+    positions: Int[Array, "length 1"],
+    spec: AttentionSpec,
+    sinks: Float[Array, "heads"] | None,
 ) -> Float[Array, "length heads*head"]:
-    queries, keys, values = split_heads(qkv, spec)
-    grouped = rotate(queries, rotation).reshape(len(qkv), spec.kv_heads, -1, spec.head_size)
-    distances = jnp.arange(len(qkv)) - jnp.arange(len(qkv))[:, None]
-    scores = adjust_scores(jnp.einsum("rhgd,khd->hgrk", grouped, rotate(keys, rotation)), distances, spec)
-    visible = (distances <= 0) & (distances >= -positions) & (distances > -(spec.window or len(qkv)))
-    weights = jax.nn.softmax(jnp.where(visible, scores, MASKED))
-    return jnp.einsum("hgrk,khd->rhgd", weights, values).reshape(len(qkv), -1)
+    length = len(queries)
+    grouped = queries.reshape(length, spec.kv_heads, -1, spec.head_size)
+    distances = jnp.arange(length) - jnp.arange(length)[:, None]
+    scores = adjust_scores(jnp.einsum("rhgd,khd->hgrk", grouped, keys), distances, spec)
+    visible = (distances <= 0) & (distances >= -positions) & (distances > -(spec.window or length))
+    scores = jnp.where(visible, scores, MASKED)
+    weights = jax.nn.softmax(scores)
+    if sinks is not None:  # the keys' share, of a softmax that has the sink too
+        weights *= jax.nn.sigmoid(jax.nn.logsumexp(scores, -1, keepdims=True) - sinks.reshape(spec.kv_heads, -1, 1, 1))
+    return jnp.einsum("hgrk,khd->rhgd", weights, values).reshape(length, -1)

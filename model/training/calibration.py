@@ -30,7 +30,8 @@ def round_calibrated(
     count = len(waiting)
 
     def round_next(matrix: Matrix, both_inputs: Float[Array, "2*tokens inputs"]) -> Matrix:
-        name = waiting.pop(id(matrix.codes))
+        if (name := waiting.pop(id(matrix.codes), None)) is None:  # it belongs to no layer
+            return matrix
         tensors[name] = jax.block_until_ready(round_matrix(matrix, moments_of(both_inputs), formats.of(name)))
         progress(count - len(waiting), count)
         return tensors[name]
@@ -41,9 +42,9 @@ def round_calibrated(
 
     for name, matrix in matrices.items():
         if name.layer is None and formats.of(name) != matrix.format:
-            importance = head_importance(matrix, tensors[Name("final_norm", None)])
-            searched = formats.quantization == "int8"
-            tensors[name] = jax.device_put(quantize(matrix, formats.of(name), importance if searched else None))
+            is_searched = formats.quantization == "int8" and name.block in ("embedding", "head")
+            importance = head_importance(matrix, tensors[Name("final_norm", None)]) if is_searched else None
+            tensors[name] = jax.device_put(quantize(matrix, formats.of(name), importance))
     return replace(weights, tensors=tensors)
 
 

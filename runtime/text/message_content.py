@@ -22,6 +22,9 @@ def check_conversation(conversation: Any) -> None:
             f"a conversation is a list of one or more messages, not {reprlib.repr(conversation)}", param="messages"
         )
     for message in conversation:
+        if kind := _first_medium(message):
+            advice = "Pallasite runs only the text of a model; send text parts alone"
+            raise RequestError(f"a message has a part of type {kind!r}, but {advice}", param="messages")
         if not _is_message(message):
             example = "{'role': 'user', 'content': 'text'}"
             raise RequestError(f"a message looks like {example}, not {reprlib.repr(message)}", param="messages")
@@ -42,6 +45,15 @@ def in_readable_form(conversation: Sequence[Message], render: Render) -> list[Me
             converters[role, is_string] = _choose_converter(conversation[: index + 2], index, render)
         converted.append({**message, "content": converters[role, is_string](content)})
     return converted
+
+
+def _first_medium(message: Any) -> str | None:
+    """The type of a part that holds an image, a sound, a video or a file."""
+    match message:
+        case {"content": [*parts]}:
+            kinds = (str(part.get("type")) for part in parts if isinstance(part, Mapping))
+            return next((kind for kind in kinds if set(kind.split("_")) & {"image", "audio", "video", "file"}), None)
+    return None
 
 
 def _is_message(message: Any) -> bool:

@@ -43,4 +43,4 @@ def test_linear_matches_the_reference(
 
 def test_decode_matches_the_reference(ops: GpuOps) -> None:
     spec = AttentionSpec(3, 1, 64, 0.125, window=300, soft_cap=2.0)
-    assert attention_error(ops, spec, "bfloat16", [(400, 1)], 2) < TOLERANCES["bfloat16"]
+    assert attention_error(ops, spec, "bfloat16", [(400, 1)], 2, with_sinks=True) < TOLERANCES["bfloat16"]

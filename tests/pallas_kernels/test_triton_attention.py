@@ -34,11 +34,19 @@ def test_attention_and_the_pool_match_the_reference(
     assert error < TOLERANCES[dtype]
 
 
+@pytest.mark.parametrize("borrows_cache", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_sinks_partial_rotary_and_borrowed_pages_match_the_reference(borrows_cache: bool) -> None:
+    ops, spec = gpu.interpreted("float32"), AttentionSpec(6, 2, 24, 0.2, window=90, borrows_cache=borrows_cache)
+    assert attention_error(ops, spec, "float32", *MIXED, rotary_share=0.25, with_sinks=True) < TOLERANCES["float32"]
+
+
 def test_an_unsplit_decode_reads_fp8_without_the_instruction_for_it() -> None:
     ampere = GENERATIONS["ampere"]
     unsplit = tuple((backend, tile._replace(blocks=1)) for backend, tile in ampere.decode)
     ops = replace(gpu.interpreted("float32"), generation=replace(ampere, decode=unsplit))
-    assert attention_error(ops, AttentionSpec(2, 1, 64, 0.125), "fp8", *DECODES) < TOLERANCES["float32"]
+    assert (
+        attention_error(ops, AttentionSpec(2, 1, 64, 0.125), "fp8", *DECODES, with_sinks=True) < TOLERANCES["float32"]
+    )
 
 
 def test_the_bounds_check_notices_a_page_outside_the_pool(strays: list[tuple[int, ...]]) -> None:

@@ -11,7 +11,7 @@ from pallasite import LLM, SamplingParams
 GREEDY = SamplingParams(temperature=0, max_tokens=24)
 
 
-@pytest.fixture(params=["smollm2", "gpt2"])
+@pytest.fixture(params=["smollm2", "gpt2", pytest.param("pythia", marks=pytest.mark.slow)])
 def expected(request):
     return json.loads((Path(__file__).parents[1] / f"expected/{request.param}.json").read_text())
 

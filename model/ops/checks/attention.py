@@ -60,6 +60,7 @@ def attention_error(
     tokens: int,
     rotary: bool = True,
     rotary_share: float = 1.0,
+    with_sinks: bool = False,
 ) -> float:
     """The error of the output or of the pool, whichever is larger. Every slot that no token sees holds NaN."""
     rng = np.random.default_rng(len(runs))
@@ -72,10 +73,11 @@ def attention_error(
     angles = rng.integers(0, 4, (tokens, int(spec.head_size * rotary_share) // 2)) * np.pi / 2
     turns: Any = np.round([np.cos(angles), np.sin(angles)]).astype(np.float32)
     rotation = Rotation(*turns) if rotary else None
-    got, got_pages = jax.jit(ops.attention, static_argnums=4)(qkv, rotation, pages, batch, spec)
+    sinks = rng.uniform(-2, 6, spec.heads).astype(np.float32) if with_sinks else None
+    got, got_pages = jax.jit(ops.attention, static_argnums=4)(qkv, rotation, pages, batch, spec, sinks)
     with jax.default_device(host_device()):
         reference = jax.jit(PagedOps(page=ops.page_size).attention, static_argnums=4)
-        expected, expected_pages = reference(qkv, rotation, pages, batch, spec)
+        expected, expected_pages = reference(qkv, rotation, pages, batch, spec, sinks)
     output_error = row_error(np.asarray(got)[:live], np.asarray(expected)[:live])
     return max(output_error, row_error(_contents(got_pages), _contents(expected_pages)))
 
@@ -89,8 +91,9 @@ def _filled_pages(
     page_size: int,
 ) -> KVPages:
     stale = np.ones((int(batch.page_table.max()) + 1, spec.kv_heads, page_size), bool)
-    for table, (cached, _) in zip(batch.page_table, runs, strict=False):
-        seen = np.arange(max(cached - spec.window + 1, 0) if spec.window else 0, cached)
+    for table, (cached, new) in zip(batch.page_table, runs, strict=False):
+        written = cached + new if spec.borrows_cache else cached
+        seen = np.arange(max(cached - spec.window + 1, 0) if spec.window else 0, written)
         stale[table[seen // page_size], :, seen % page_size] = False
     quantized = cache_dtype in LARGEST_CACHE_CODE
     noise = rng.uniform(-1.7, 1.7, (2, *stale.shape, spec.head_size)) * (64 if quantized else 1)

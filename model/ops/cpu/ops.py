@@ -107,8 +107,9 @@ class CpuOps(Ops):
         pages: KVPages,
         batch: FlatBatch,
         spec: AttentionSpec,
+        sinks: Float[Array, "heads"] | None = None,
     ) -> tuple[Float[Array, "tokens heads*head"], KVPages]:
-        return attention.attention(self.library, qkv, rotation, pages, batch, spec)
+        return attention.attention(self.library, qkv, rotation, pages, batch, spec, sinks)
 
     def latent_attention(
         self,

@@ -131,7 +131,9 @@ def _attention_trials(specs: Sequence[AttentionSpec], cache_dtype: str) -> list[
         attention_error, cache_dtype=cache_dtype, runs=((130, 1), (50, 20)), tokens=2 * TOKENS_ATTENDING_ALONE
     )
     alone = partial(attention_error, cache_dtype=cache_dtype, runs=((130, 1),), tokens=1)
-    return [partial(trial, spec=spec) for spec in dict.fromkeys(specs) for trial in (batch, alone)]
+    trials: list[Trial] = [partial(trial, spec=spec) for spec in dict.fromkeys(specs) for trial in (batch, alone)]
+    # A spec does not say whether its layer has sinks or partial rotary, so the first is tried with both.
+    return trials + [partial(batch, spec=spec, rotary_share=0.5, with_sinks=True) for spec in specs[:1]]
 
 
 def _failure(ops: GpuOps, device: jax.Device, trials: Sequence[Trial]) -> str | None:

@@ -132,10 +132,11 @@ class GpuOps(Ops):
         pages: KVPages,
         batch: FlatBatch,
         spec: AttentionSpec,
+        sinks: Float[Array, "heads"] | None = None,
     ) -> tuple[Float[Array, "tokens heads*head"], KVPages]:
         if not self.attention_backends:
-            return super().attention(qkv, rotation, pages, batch, spec)
-        return attention.attention(self._kernels(self.attention_backends), qkv, rotation, pages, batch, spec)
+            return super().attention(qkv, rotation, pages, batch, spec, sinks)
+        return attention.attention(self._kernels(self.attention_backends), qkv, rotation, pages, batch, spec, sinks)
 
     def _attend_to_latents(
         self, queries: AbsorbedQueries, pages: KVPages, batch: FlatBatch, scale: float

@@ -123,7 +123,9 @@ def _online_softmax(
 
     def gather(pool: Array, scales: Array | None, page_ids: Int[Array, "tiles pages"]) -> Array:
         block = pool[page_ids].view(code_type(pool))
-        block = block if scales is None else block.astype(jnp.float32) * scales[page_ids][..., None]
+        block = (
+            block if scales is None else block.astype(jnp.float32) * scales[page_ids][:, :, : spec.kv_heads, :, None]
+        )
         return block.astype(dtype).swapaxes(1, 2).reshape(tiles, spec.kv_heads, span, spec.head_size)
 
     def add_block(step: Int[Array, ""], so_far: _RunningSoftmax) -> _RunningSoftmax:

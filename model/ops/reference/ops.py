@@ -147,9 +147,10 @@ class Ops:
         pages: KVPages,
         batch: FlatBatch,
         spec: AttentionSpec,
+        sinks: Float[Array, "heads"] | None = None,
     ) -> tuple[Float[Array, "tokens heads*head"], KVPages]:
         """Rotate, write keys and values to their pages in place, then attend. `qkv` is all q, all k, all v."""
-        return attention.attention(total(qkv), rotation, pages, batch, spec, self.dtype)
+        return attention.attention(total(qkv), rotation, pages, batch, spec, self.dtype, sinks)
 
     def latent_attention(
         self,

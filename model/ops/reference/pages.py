@@ -46,7 +46,8 @@ def _scatter(
     batch: FlatBatch,
     update: Float[Array, "tokens kv_heads *head"],
 ) -> Shaped[Array, "pages kv_heads page *head"]:
-    page_count, kv_heads, page_size = pool.shape[:3]
+    page_count, _, page_size = pool.shape[:3]
+    kv_heads = update.shape[1]  # scales may have room for more
     pages = jnp.where(batch.token_pages < 0, page_count, batch.token_pages)  # a write past the last page is dropped
     offsets = batch.positions % page_size
     update = update.astype(code_type(pool)).view(pool.dtype)

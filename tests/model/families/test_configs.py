@@ -74,6 +74,8 @@ def test_yarn_added_by_hand_lengthens_the_context_and_keeps_the_base():
         ("mixtral", {"router_aux_loss_coef": 0.02, "router_jitter_noise": 0.01, "output_router_logits": True}),
         ("qwen3_moe", {"use_qk_norm": True, "shared_expert_intermediate_size": 0, "max_window_layers": 62}),
         ("gemma2", {"sliding_window_size": 4096, "cache_implementation": "hybrid", "_sliding_window_pattern": 2}),
+        ("phi3", {"full_attn_mod": 1, "interpolate_factor": 1, "lm_head_bias": False, "resid_pdrop": 0.1}),
+        ("gpt_oss", {"experts_per_token": 2, "initial_context_length": 4096, "hidden_act": "silu"}),
         ("gpt2", {"attn_pdrop": 0.1, "summary_activation": "tanh", "reorder_and_upcast_attn": True, "n_ctx": 1024}),
     ],
 )
@@ -81,9 +83,9 @@ def test_settings_for_training_and_for_other_tools_change_nothing(name, harmless
     assert read(cases.CASES[name] | harmless) == read(cases.CASES[name])
 
 
-def test_only_gemma_needs_more_range_than_float16():
+def test_only_gemma_and_gpt_oss_need_more_range_than_float16():
     assert {name for name in cases.FAMILIES if read(cases.CASES[name]).overflows_float16} == {
-        name for name in cases.FAMILIES if name.startswith("gemma")
+        name for name in cases.FAMILIES if name.startswith(("gemma", "gpt_oss"))
     }
 
 
@@ -106,7 +108,17 @@ def test_only_gemma_needs_more_range_than_float16():
         ("llama3", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_scaling.type='dynamic'"),
         ("llama3", {"rope_scaling": {"type": "linear"}}, "lacks rope_scaling.factor"),
         ("llama3", {"rope_scaling": {"factor": 2.0}}, "lacks rope_scaling.rope_type"),
-        ("qwen3", {"rope_parameters": {"rope_type": "longrope"}}, "rope_parameters.rope_type='longrope'"),
+        ("qwen3", {"rope_parameters": {"rope_type": "longrope"}}, "lacks rope_parameters.short_factor"),
+        ("phi3", {"partial_rotary_factor": 0.25}, "partial_rotary_factor=0.25"),
+        ("phi3", {"lm_head_bias": True}, "lm_head_bias=True"),
+        ("olmo2", {"clip_qkv": 8.0}, "clip_qkv=8.0"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers=[1]"),
+        ("llama3", {"rope_scaling": {"llama_4_scaling_beta": 0.1}}, "rope_scaling.llama_4_scaling_beta=0.1"),
+        ("llama3", {"per_layer_config": {"1": {"head_dim": 8}}}, "per_layer_config="),
+        ("mistral3", {"text_config": {"model_type": "mistral4"}}, "text_config.model_type='mistral4'"),
+        ("gemma4_text", {"per_layer_config": {"1": {"intermediate_size": 8}}}, "per_layer_config.1="),
+        ("gemma4_text", {"num_kv_shared_layers": 4}, "num_kv_shared_layers=4"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention='all'"),
         ("qwen3", {"rope_parameters": {"mrope_section": [4, 4, 4]}}, "rope_parameters.mrope_section="),
         ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config="),
         ("qwen2", {"layer_types": ["full_attention", "linear_attention"]}, "layer_types="),

@@ -1,6 +1,6 @@
 """Every feature on every family. A family in tests/fixtures/families is tried here with no more work.
 
-The default run tries each feature on one family, the slow run gives each family a feature, and the rest is exhaustive.
+The default run tries a few pairs, the slow run gives each family a feature or two, and the rest is exhaustive.
 """
 
 import contextlib
@@ -150,20 +150,20 @@ def _logprobs_of(model, text):
     return jax.nn.log_softmax(logits)[np.arange(len(tokens) - 1), tokens[1:]]
 
 
-# Each feature, and the family that tries it in the default run.
+# Each feature, and the family that tries it in the default run, if any.
 FEATURES = {
-    same_bits: "gemma3",
+    same_bits: "gpt_oss",
     preemption: None,
     speculation: None,
     beams: None,
     quantized_weights: None,
-    quantized_cache: None,
-    tensor_parallel: None,
-    pipeline_parallel: None,
-    hidden_states: None,
+    quantized_cache: "gemma4_experts",
+    tensor_parallel: "olmo2",
+    pipeline_parallel: "gemma4",
+    hidden_states: "granite",
     flax_model: None,
     save: None,
-    plan: "gemma3",
+    plan: "gemma4",
 }
 
 
