@@ -58,6 +58,17 @@ QUICK = [
     Case("T4", "llama-3.1-8b", "int4", (1,)),
     SHARDED._replace(format="int8", buckets=(16,), whole=False),
 ]
+# What the families add to Llama's step: sinks, heads of 512, borrowed caches, viewed pages, partial rotary.
+FAMILIES = [
+    Case("H100", "gpt-oss-20b", "16-bit", (1, 256)),
+    Case("H100", "gemma-4-e2b", "16-bit", (1, 256)),
+    Case("A100", "gemma-4-26b-a4b", "int8", (1, 256)),
+    Case("A100", "pythia-1.4b", "16-bit", (1, 256)),
+    *(
+        Case("H100", model, "16-bit", (1, 256))
+        for model in ("phi-4-mini", "smollm3-3b", "olmo-3-7b", "granite-3.3-8b", "ministral-3-8b")
+    ),
+]
 
 
 def compile_case(case: Case, layers: int) -> tuple[list[str], list[str]]:
@@ -144,12 +155,12 @@ def _report_kernels(card: str, step: str, dump: Path, lines: list[str], faults: 
 
 
 def _model(case: Case, layers: int, devices: Any) -> Model:
-    """The first layer and the last ones, with the types and ops that the engine chooses on that card."""
+    """A layer of each kind, with the types and ops that the engine chooses on that card."""
     card, blueprint = absent.CARDS[case.card], blueprint_of(CONFIGS[case.model])
     config, quantization = blueprint.config, None if case.format == "16-bit" else case.format
-    kinds = list(dict.fromkeys(config.layers))
+    kinds = list({(layer.mixer, layer.feed_forward): layer for layer in config.layers}.values())
     if not case.whole:
-        config = replace(config, layers=tuple(kinds[index % len(kinds)] for index in range(layers)))
+        config = replace(config, layers=tuple(kinds[index % len(kinds)] for index in range(max(layers, len(kinds)))))
     device = SimpleNamespace(platform="gpu", device_kind=card.kind, compute_capability="{}.{}".format(*card.capability))
     cache, overflows = CACHES.get(case.format, "auto"), config.overflows_float16
     types = choose_types(device, blueprint.stored_dtype, "auto", quantization, cache, overflows)
@@ -165,11 +176,12 @@ def main() -> int:
     parser.add_argument("--layers", type=int, default=2, help="at their real widths")
     parser.add_argument("--quick", action="store_true", help="a few steps, in place of the three lists above")
     parser.add_argument("--sharded", action="store_true", help="only the last case: all of Llama-2-70B on four H100s")
+    parser.add_argument("--families", action="store_true", help="only a case for each of the newer families")
     parser.add_argument("--products", nargs="+", metavar="FORMAT", help="only the products, in formats such as q4_k")
     options = parser.parse_args()
     matrix = [Case(*each) for each in product(options.gpus, options.models, options.formats)]
     cases = QUICK if options.quick else [SHARDED] if options.sharded else matrix
-    cases = cases if sys.argv[1:] else [*matrix, SHARDED]
+    cases = FAMILIES if options.families else cases if sys.argv[1:] else [*matrix, *FAMILIES, SHARDED]
     jobs = [partial(compile_case, case, options.layers) for case in cases]
     if options.products:
         jobs = [partial(compile_products, card, options.products) for card in options.gpus]
