@@ -6,10 +6,13 @@ from typing import Self
 from pallasite.model.errors import OptionError
 from pallasite.model.layers.attention import AttentionConfig
 from pallasite.model.layers.cache import LayerGroups, PoolLayout
+from pallasite.model.layers.latent_attention import LatentAttentionConfig
 from pallasite.model.layers.layer import LayerConfig
+from pallasite.model.layers.mamba import MambaConfig
 from pallasite.model.layers.norms import NormConfig
 from pallasite.model.layers.per_layer_inputs import PerLayerEmbeddingConfig
 from pallasite.model.ops.attention_types import AttentionSpec
+from pallasite.model.ops.mixer_specs import MixerSpec
 from pallasite.sharding.axes import Axis
 from pallasite.sharding.pipeline import split_layers
 
@@ -57,6 +60,13 @@ class ModelConfig:
         """Each kind of attention that the layers have, once."""
         specs = (layer.mixer.spec for layer in self.layers if isinstance(layer.mixer, AttentionConfig))
         return tuple(dict.fromkeys(specs))
+
+    @property
+    def mixer_specs(self) -> tuple[MixerSpec, ...]:
+        """Each kind of mixer that has a kernel of its own, once."""
+        mixers = (layer.mixer for layer in self.layers)
+        others = (mixer.spec for mixer in mixers if isinstance(mixer, LatentAttentionConfig | MambaConfig))
+        return (*self.attention_specs, *dict.fromkeys(others))
 
     @property
     def layer_groups(self) -> LayerGroups:

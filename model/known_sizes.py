@@ -14,6 +14,7 @@ _QWEN3 = {
 }
 _GEMMA4 = {"model_type": "gemma4_text", "torch_dtype": "bfloat16", "final_logit_softcapping": 30.0}
 _OLMO = {"torch_dtype": "bfloat16", "rms_norm_eps": 1e-6, "rope_theta": 5e5}
+_LATENT = {"torch_dtype": "bfloat16", "kv_lora_rank": 512, "qk_rope_head_dim": 64}
 
 
 def _shape(layers: int, width: int, mlp_width: int, heads: int, kv_heads: int) -> dict[str, int]:
@@ -162,6 +163,48 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "model_type": "gpt_neox",
         "torch_dtype": "float16",
         "vocab_size": 50304,
+    },
+    "deepseek-v3": {
+        **_LATENT,
+        **_shape(61, 7168, 18432, 128, 128),
+        "model_type": "deepseek_v3",
+        "vocab_size": 129280,
+        "max_position_embeddings": 163840,
+        "qk_nope_head_dim": 128,
+        "v_head_dim": 128,
+        "moe_intermediate_size": 2048,
+        "n_routed_experts": 256,
+        "num_experts_per_tok": 8,
+    },
+    "glm-4.7-flash": {
+        **_LATENT,
+        **_shape(47, 2048, 10240, 20, 20),
+        "model_type": "glm4_moe_lite",
+        "vocab_size": 154880,
+        "max_position_embeddings": 202752,
+        "qk_nope_head_dim": 192,
+        "v_head_dim": 256,
+        "moe_intermediate_size": 1536,
+        "n_routed_experts": 64,
+        "num_experts_per_tok": 4,
+    },
+    "lfm2-1.2b": {
+        **_shape(16, 2048, 12288, 32, 8),
+        "model_type": "lfm2",
+        "vocab_size": 65536,
+        "full_attn_idxs": [2, 5, 8, 10, 12, 14],
+    },
+    "granite-4.0-h-tiny": {  # with no multipliers, which change no size
+        **_shape(40, 1536, 512, 12, 4),
+        "model_type": "granitemoehybrid",
+        "vocab_size": 100352,
+        "max_position_embeddings": 131072,
+        "tie_word_embeddings": True,
+        "layer_types": (["mamba"] * 5 + ["attention"] + ["mamba"] * 4) * 4,
+        "mamba_n_heads": 48,
+        "mamba_d_state": 128,
+        "num_local_experts": 64,
+        "num_experts_per_tok": 6,
     },
     "qwen3-8b": {**_QWEN3, **_shape(36, 4096, 12288, 32, 8), "model_type": "qwen3"},
     "qwen3-30b-a3b": {

@@ -57,6 +57,14 @@ def read_rotary(
     return Rotary(tuple(plain.tolist()))
 
 
+def yarn_score_factor(settings: CheckpointConfig) -> float:
+    """Latent attention turns only part of a head, so it stretches its scores as a whole, by `mscale_all_dim`."""
+    rope = _parameters(settings, "full_attention")
+    if rope.get("rope_type", rope.get("type", "default")) == "default" or not rope.get("mscale_all_dim", 0.0):
+        return 1.0
+    return (1 + 0.1 * rope.number("mscale_all_dim") * math.log(max(rope.number("factor"), 1))) ** 2
+
+
 def _parameters(settings: CheckpointConfig, layer_type: str) -> CheckpointConfig:
     rope = settings.section("rope_parameters")
     if any(map(rope.has, LAYER_TYPES)):

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from pallasite.cpu_kernels import library, machine
 from pallasite.model.errors import OptionError
-from pallasite.model.ops.attention_types import AttentionSpec
 from pallasite.model.ops.cpu import CpuOps, PlainCpuOps
+from pallasite.model.ops.mixer_specs import MixerSpec
 from pallasite.model.ops.reference import Ops
 
 KERNELS_BY_PLATFORM = {"cpu": library.INSTRUCTION_SETS, "gpu": ("triton", "mosaic")}
@@ -36,7 +36,7 @@ def choose_types(
 
 
 def choose_ops(
-    device: Any, kernels: str, types: Types, specs: Sequence[AttentionSpec], weight_formats: Sequence[str]
+    device: Any, kernels: str, types: Types, specs: Sequence[MixerSpec], weight_formats: Sequence[str]
 ) -> tuple[Ops, list[str]]:
     """The ops, and a sentence for each kernel that should have served but cannot."""
     own = KERNELS_BY_PLATFORM.get(device.platform, ())

@@ -8,10 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from pallasite.model.formats.matrix import AnyMatrix
 from pallasite.model.ops.attention_types import AttentionSpec, KVPages, Rotation
 from pallasite.model.ops.batch import FlatBatch
+from pallasite.model.ops.latent_types import LatentInputs, LatentSpec
 from pallasite.model.ops.reference import Ops, total
 from pallasite.model.ops.reference.attention import MASKED, adjust_scores, rotate, split_heads
+from pallasite.model.ops.reference.latent_attention import rotate_pairs
 from pallasite.model.ops.reference.recurrence import Recurrence, weigh_taps
 from pallasite.model.ops.state_types import StateSlots
 
@@ -44,6 +47,26 @@ class DenseOps(Ops):
         attend = partial(_attend, spec=spec, sinks=sinks)
         attended = jax.lax.map(lambda window: attend(*window), windows)
         return attended.reshape(len(queries), -1), pages
+
+    def latent_attention(
+        self,
+        inputs: LatentInputs,
+        up: AnyMatrix,
+        rotation: Rotation,
+        pages: KVPages,
+        batch: FlatBatch,
+        spec: LatentSpec,
+    ) -> tuple[Float[Array, "tokens heads*value"], KVPages]:
+        """With no cache to spare, each head's keys and values are made, which takes less arithmetic."""
+        tokens = len(inputs.latents)
+        expanded = self._product(inputs.latents, up).reshape(tokens, spec.heads, -1)
+        plain_keys, values = jnp.split(expanded, [spec.key_size], axis=2)
+        rotary_keys = rotate_pairs(inputs.rotary_keys[:, None], rotation, spec).repeat(spec.heads, axis=1)
+        plain, rotary = jnp.split(inputs.queries.reshape(tokens, spec.heads, -1), [spec.key_size], axis=2)
+        queries = jnp.concatenate([plain, rotate_pairs(rotary, rotation, spec)], axis=2) * spec.scale
+        keys = jnp.concatenate([plain_keys, rotary_keys], axis=2)
+        windows = [heads.reshape(-1, self.length, *heads.shape[1:]) for heads in (queries, keys, values)]
+        return jax.lax.map(lambda window: _attend_causally(*window), windows).reshape(tokens, -1), pages
 
     def convolve(
         self,
@@ -100,3 +123,13 @@ def _attend(
     if sinks is not None:  # the keys' share, of a softmax that has the sink too
         weights *= jax.nn.sigmoid(jax.nn.logsumexp(scores, -1, keepdims=True) - sinks.reshape(spec.kv_heads, -1, 1, 1))
     return jnp.einsum("hgrk,khd->rhgd", weights, values).reshape(length, -1)
+
+
+def _attend_causally(
+    queries: Float[Array, "length heads key"],
+    keys: Float[Array, "length heads key"],
+    values: Float[Array, "length heads value"],
+) -> Float[Array, "length heads value"]:
+    scores = jnp.einsum("rhd,khd->hrk", queries, keys)
+    weights = jax.nn.softmax(jnp.where(jnp.tri(len(queries), dtype=bool), scores, MASKED))
+    return jnp.einsum("hrk,khd->rhd", weights, values)

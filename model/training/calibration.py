@@ -17,7 +17,7 @@ from pallasite.model.ops.reference import Activation, Ops
 from pallasite.model.training.named_tensors import NamedTensors, Windows
 from pallasite.model.training.ops import DifferentiableOps
 from pallasite.model.training.rounding import moments_of, round_matrix
-from pallasite.model.weights import Name, WeightFormats
+from pallasite.model.weights import UNPACKED_BLOCKS, Name, WeightFormats
 
 
 def round_calibrated(
@@ -26,7 +26,7 @@ def round_calibrated(
     tensors = dict(weights.tensors)
     matrices = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, Matrix)}
     # An op is not told a matrix's name, so each is recognised by its array.
-    waiting = {id(matrix.codes): name for name, matrix in matrices.items() if name.layer is not None}
+    waiting = {id(matrix.codes): name for name, matrix in matrices.items() if _is_rounded_in_the_pass(name)}
     count = len(waiting)
 
     def round_next(matrix: Matrix, both_inputs: Float[Array, "2*tokens inputs"]) -> Matrix:
@@ -46,6 +46,10 @@ def round_calibrated(
             importance = head_importance(matrix, tensors[Name("final_norm", None)]) if is_searched else None
             tensors[name] = jax.device_put(quantize(matrix, formats.of(name), importance))
     return replace(weights, tensors=tensors)
+
+
+def _is_rounded_in_the_pass(name: Name) -> bool:
+    return name.layer is not None and name.block not in UNPACKED_BLOCKS
 
 
 def _compiled(method: Callable[..., Any], *static: str) -> Callable[..., Any]:
@@ -69,6 +73,9 @@ class _SideBySide(Ops):
     norm = _compiled(DifferentiableOps.norm, "eps", "centered")
     add_norm = _compiled(DifferentiableOps.add_norm, "eps", "centered")
     attention = _compiled(DifferentiableOps.attention, "spec")
+    latent_attention = _compiled(DifferentiableOps.latent_attention, "spec")
+    convolve = _compiled(DifferentiableOps.convolve, "silu")
+    mamba = _compiled(DifferentiableOps.mamba, "spec")
 
     def linear(
         self,

@@ -15,7 +15,10 @@ from jax.sharding import Mesh
 from pallasite.sharding.axes import TENSOR
 
 CUDA = Path(os.environ.get("CUDA_ROOT") or Path(shutil.which("nvcc") or "nvcc").resolve().parent.parent)
-OUR_KERNELS = re.compile(r"(hopper_)?(matmul|experts|expand|decode_att|prefill_att|merge_splits|rotate_and|norm)")
+OUR_KERNELS = re.compile(
+    r"(hopper_)?(matmul|experts|expand|decode_att|prefill_att|merge_splits|rotate_and|norm"
+    r"|latent_att|mamba)"
+)
 
 
 class Card(NamedTuple):

@@ -74,9 +74,11 @@ def addressable(count: int, like: KVPages) -> int:
 
     Pallas indexes arrays of up to 4 GiB with signed 32-bit offsets, which overflow on one-byte elements past 2 GiB.
     """
-    page_elements = like.keys.size // len(like.keys)
-    overflows = like.keys.dtype.itemsize == 1 and 2**31 < count * page_elements <= 2**32
-    return 2**31 // page_elements if overflows else count
+    for array in sorted((like.keys, like.values), key=lambda array: array.size):  # latents are wider than their keys
+        page_elements = array.size // len(array)
+        if array.dtype.itemsize == 1 and 2**31 < count * page_elements <= 2**32:
+            count = 2**31 // page_elements
+    return count
 
 
 def _decodes(batch: FlatBatch) -> Decodes:

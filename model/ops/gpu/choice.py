@@ -19,11 +19,16 @@ from pallasite.model.formats.weight_format import FORMATS
 from pallasite.model.ops.attention_types import AttentionSpec
 from pallasite.model.ops.checks.attention import attention_error
 from pallasite.model.ops.checks.comparing import TOLERANCES
+from pallasite.model.ops.checks.latent_attention import latent_attention_error
+from pallasite.model.ops.checks.mamba import mamba_error
 from pallasite.model.ops.checks.products import experts_error, linear_error
 from pallasite.model.ops.checks.rowwise import norm_error
 from pallasite.model.ops.gpu.attention import TOKENS_ATTENDING_ALONE
 from pallasite.model.ops.gpu.ops import GpuOps
 from pallasite.model.ops.gpu.plain import PlainGpuOps
+from pallasite.model.ops.latent_types import LatentSpec
+from pallasite.model.ops.mamba_types import MambaSpec
+from pallasite.model.ops.mixer_specs import MixerSpec
 from pallasite.model.ops.reference import Activation, Ops
 from pallasite.pallas_kernels.tiles import HOPPER, generation_of
 
@@ -39,7 +44,7 @@ def choose(
     device: jax.Device,
     dtype: str,
     backend: str = "auto",
-    specs: Sequence[AttentionSpec] = (),
+    specs: Sequence[MixerSpec] = (),
     weight_formats: Sequence[str] = (),
     cache_dtype: str | None = None,
 ) -> tuple[Ops, list[str]]:
@@ -81,14 +86,14 @@ def interpreted(dtype: str, backend: str = "triton") -> GpuOps:
 
 
 def checked(
-    ops: GpuOps, device: jax.Device, specs: Sequence[AttentionSpec], weight_formats: Sequence[str], cache_dtype: str
+    ops: GpuOps, device: jax.Device, specs: Sequence[MixerSpec], weight_formats: Sequence[str], cache_dtype: str
 ) -> tuple[GpuOps, list[str]]:
     """Drop back ends, Mosaic first, until what is left matches the reference."""
     reasons = []
     while ops.matmul_backends and (failure := _failure(ops, device, _matmul_trials(ops, weight_formats))):
         reasons.append(_explain("matmul", ops.matmul_backends, failure))
         ops = replace(ops, matmul_backends=ops.matmul_backends[1:])
-    while ops.attention_backends and (failure := _failure(ops, device, _attention_trials(specs, cache_dtype))):
+    while ops.attention_backends and (failure := _failure(ops, device, _mixer_trials(specs, cache_dtype))):
         reasons.append(_explain("attention", ops.attention_backends, failure))
         ops = replace(ops, attention_backends=ops.attention_backends[1:])
     return ops, reasons
@@ -122,6 +127,17 @@ def _matmul_trials(ops: GpuOps, format_names: Sequence[str]) -> list[Trial]:
         trials.append(partial(linear, rows=1))
         trials += [partial(linear, rows=rows, activation=Activation("silu", gated=True)) for rows in row_counts]
         trials.append(partial(experts_error, format=format, sizes=(3, 0, 1), shape=(64, 256)))
+    return trials
+
+
+def _mixer_trials(specs: Sequence[MixerSpec], cache_dtype: str) -> list[Trial]:
+    trials = _attention_trials([spec for spec in specs if isinstance(spec, AttentionSpec)], cache_dtype)
+    for spec in specs:
+        if isinstance(spec, LatentSpec):  # a small bucket splits its contexts, and a large one does not
+            attend = partial(latent_attention_error, spec=spec, cache_dtype=cache_dtype, runs=((130, 1), (50, 3)))
+            trials += [partial(attend, tokens=4), partial(attend, tokens=256)]
+        if isinstance(spec, MambaSpec):
+            trials.append(partial(mamba_error, spec=spec))
     return trials
 
 

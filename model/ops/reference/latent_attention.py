@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from pallasite.model.ops.attention_types import KVPages, Rotation
@@ -49,14 +50,14 @@ def latent_attention(
     key_weights, value_weights = jnp.split(up.reshape(spec.heads, -1, spec.rank), [spec.key_size], axis=1)
     plain, rotary = jnp.split(inputs.queries.reshape(tokens, spec.heads, -1), [spec.key_size], axis=2)
     queries = AbsorbedQueries(
-        latent=_einsum("thk,hkr->thr", plain.astype(dtype), key_weights).astype(dtype),
+        latent=_einsum("thk,hkr->thr", plain.astype(dtype), key_weights, dtype),
         rotary=rotate_pairs(rotary, rotation, spec).astype(dtype),
     )
     rotary_keys = rotate_pairs(inputs.rotary_keys[:, None], rotation, spec)
     pages = write_pages(pages, rotary_keys, inputs.latents[:, None], batch)
     attended = attend(queries, pages, batch, spec.scale)
-    values = _einsum("thr,hvr->thv", attended, value_weights)
-    return values.astype(dtype).reshape(tokens, -1), pages
+    values = _einsum("thr,hvr->thv", attended, value_weights, dtype)
+    return values.reshape(tokens, -1), pages
 
 
 def rotate_pairs(
@@ -124,6 +125,6 @@ def _online_softmax(
     return end.weighted / end.total
 
 
-def _einsum(subscripts: str, left: Array, right: Array) -> Array:
+def _einsum(subscripts: str, left: Array, right: Array, result_dtype: DTypeLike = jnp.float32) -> Array:
     precision = lax.Precision.HIGHEST if left.dtype == jnp.float32 else None
-    return jnp.einsum(subscripts, left, right, precision=precision, preferred_element_type=jnp.float32)
+    return jnp.einsum(subscripts, left, right, precision=precision, preferred_element_type=result_dtype)

@@ -17,6 +17,7 @@ from pallasite.model.ops.reference import Ops
 BUILDS = {name: CpuOps(library=library.load(name, 2)) for name in library.runnable_instruction_sets()}
 ODD = LatentSpec(heads=5, rank=41, key_size=13, rotary_size=6, value_size=19, scale=0.23, interleaved=True)
 GLM = LatentSpec(heads=20, rank=512, key_size=192, rotary_size=64, value_size=256, scale=1 / 16)
+EXHAUSTIVE = pytest.mark.exhaustive
 RUNS = ((270, 1), (0, 1), (100, 110), (31, 2))
 
 
@@ -42,7 +43,7 @@ def expanded(spec, runs):
         start += cached + new
 
 
-@pytest.mark.parametrize("interleaved", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("interleaved", [True, pytest.param(False, marks=EXHAUSTIVE)])
 def test_absorbed_reference_equals_attention_over_expanded_heads(interleaved):
     spec = replace(ODD, interleaved=interleaved)
     got = attend_after_caching(Ops(), spec, "float32", RUNS, 128)
@@ -56,8 +57,14 @@ def test_native_kernel_equals_attention_over_expanded_heads(name):
         np.testing.assert_allclose(got, list(expanded(spec, runs)), atol=1e-4)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("cache_dtype", ["float16", "int8", "fp8"])
+@pytest.mark.parametrize(
+    "cache_dtype",
+    [
+        pytest.param("int8", marks=pytest.mark.slow),
+        pytest.param("float16", marks=EXHAUSTIVE),
+        pytest.param("fp8", marks=EXHAUSTIVE),
+    ],
+)
 def test_every_cpu_back_end_rounds_the_cache_as_the_reference_does(cache_dtype):
     expected = attend_after_caching(Ops(), ODD, cache_dtype, RUNS, 128, "float16")
     for ops in (*BUILDS.values(), PlainCpuOps()):
@@ -74,14 +81,13 @@ def test_token_has_the_same_bits_decoded_or_in_any_chunk(name, cache_dtype):
         )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "cache_dtype", "spec", "tokens"),
     [
-        ("float32", "float32", ODD, 4),  # contexts are split between blocks
-        ("float32", "int8", ODD, 140),  # and here they are not
-        pytest.param("float32", "fp8", ODD, 4, marks=pytest.mark.exhaustive),
-        pytest.param("bfloat16", "bfloat16", GLM, 4, marks=pytest.mark.exhaustive),
+        pytest.param("float32", "float32", ODD, 4, marks=pytest.mark.slow),  # contexts are split between blocks
+        pytest.param("float32", "int8", ODD, 140, marks=pytest.mark.slow),  # and here they are not
+        pytest.param("float32", "fp8", ODD, 4, marks=EXHAUSTIVE),
+        pytest.param("bfloat16", "bfloat16", GLM, 4, marks=EXHAUSTIVE),
     ],
 )
 def test_triton_kernel_matches_the_reference(dtype, cache_dtype, spec, tokens):
