@@ -87,6 +87,11 @@ def _check(blueprint: Blueprint, recipe: Recipe) -> None:
             f"{blueprint.origin.model} is a mixture of experts, which cannot be calibrated or pruned yet; "
             "give --quantization alone"
         )
+    if blueprint.quantized_as and not blueprint.quantization:
+        raise OptionError(
+            f"{blueprint.files.location} is already in {blueprint.quantized_as}, and a second rounding would add to "
+            "its error; compress a model that is not quantized, such as an F16 file"
+        )
     if blueprint.quantization:
         raise OptionError(
             f"{blueprint.folder} is already in {blueprint.quantization}; "

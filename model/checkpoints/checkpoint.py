@@ -11,6 +11,7 @@ from pallasite.model.checkpoints.unread import report_unread
 from pallasite.model.config import ModelConfig
 from pallasite.model.errors import CheckpointError
 from pallasite.model.families.family import Family
+from pallasite.model.formats.assembly import UnheldScheme
 from pallasite.model.formats.matrix import Matrix
 from pallasite.model.weights import Name
 
@@ -73,7 +74,12 @@ class Checkpoint:
     def _experts(self, name: Name, count: int, outputs: tuple[int, ...], inputs: int | None) -> Matrix:
         stacked = self._stacked(name)
         if not stacked:
-            return stack_experts(count, lambda expert: self._joined(name, outputs, inputs, expert))
+            try:
+                return stack_experts(count, lambda expert: self._joined(name, outputs, inputs, expert))
+            except UnheldScheme as error:
+                raise CheckpointError(
+                    f"the tensors like {self._parts(name)[0].label} cannot be held: {error}"
+                ) from None
         if inputs is None:
             return stacked.load((count, sum(outputs)))
         if self._family.transposed_experts and not stacked.is_quantized:

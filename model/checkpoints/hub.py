@@ -4,7 +4,7 @@ import contextlib
 import glob
 import os
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -19,7 +19,6 @@ SMALL_FILES = ("*config.json", *VOCABULARY_FILES, *TOKEN_FILES, NAMED_TEMPLATES,
 # A model loads without these, but then it chats, samples or stops differently.
 OPTIONAL_FILES = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 HUB_TIMEOUT_SECONDS = 5  # where the cache can serve without the hub
-GGUF_ADVICE = "name the original model, and set quantization to shrink it"
 
 
 def find_folder(
@@ -30,8 +29,6 @@ def find_folder(
     if folder.is_dir():
         if revision:
             raise CheckpointError(f"revision={revision!r} is for hub ids, but {folder} is a folder; leave it out")
-    elif folder.suffix == ".gguf":
-        raise CheckpointError(f"{model} is a GGUF file; {GGUF_ADVICE}")
     elif folder.exists():
         raise CheckpointError(f"{model} is a file; name the folder that holds it and its config.json")
     elif cached := _cached(str(model), revision, weights, cache_dir):
@@ -39,11 +36,8 @@ def find_folder(
         _complete(str(model), folder, weights)
     else:
         folder = _download(str(model), revision, weights, cache_dir)
-    # A repository's GGUF files are never fetched, so there only its name tells.
-    if (any(folder.glob("*.gguf")) or str(model).lower().endswith("gguf")) and not any(folder.glob("*.safetensors*")):
-        raise CheckpointError(f"{model} holds GGUF files; {GGUF_ADVICE}")
     if not (folder / "config.json").is_file():
-        raise CheckpointError(f"{model} has no config.json; name a model saved in the Hugging Face layout")
+        raise CheckpointError(f"{model} has no config.json; name a Hugging Face model, or GGUF as MODEL:Q4_K_M")
     return folder
 
 
@@ -145,7 +139,7 @@ def _has_other_template(folder: Path) -> bool:
 
 
 def _download(repo: str, revision: str | None, weights: bool, cache_dir: str | None) -> Path:
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import snapshot_download
 
     def fetch(patterns: list[str], version: str | None) -> Path:
         nested = ["*/*config.json"]  # those of other models in the same repository
@@ -155,12 +149,22 @@ def _download(repo: str, revision: str | None, weights: bool, cache_dir: str | N
             )
         )
 
-    try:
+    with explained_failures(repo, revision):
         # As in transformers, the single file comes first: an index beside it is left over from an earlier upload.
         folder = fetch([*SMALL_FILES, SINGLE_FILE] if weights else [*SMALL_FILES], revision)
         if weights and not (folder / SINGLE_FILE).exists():
             fetch(weight_names(folder), folder.name)
         return folder
+
+
+@contextlib.contextmanager
+def explained_failures(repo: str, revision: str | None) -> Iterator[None]:
+    """Around calls of the hub client."""
+    from huggingface_hub import errors
+
+    try:
+        yield
+        return
     except errors.GatedRepoError:
         advice = f"is gated: accept its terms at https://huggingface.co/{repo}, then run `hf auth login`"
     except errors.RevisionNotFoundError:

@@ -26,14 +26,12 @@ class Overrides:
     def read_config(self, folder: Path) -> dict[str, Any]:
         return _overridden(read_json(folder / "config.json"), self.config or {})
 
-    def snapshot(self, folder: Path, tokenizer_folder: Path, weights: bool) -> FolderSnapshot:
-        """With the files that are in effect, so that a saved model has them and a batch job can tell them apart."""
-        snapshot = FolderSnapshot(folder, weights)
+    def apply_to(self, snapshot: FolderSnapshot, folder: Path, tokenizer_folder: Path) -> None:
+        """Gives it the files that are in effect, so that a saved model has them and a batch job can tell them apart."""
         if tokenizer_folder != folder:
             snapshot.take_tokenizer_of(FolderSnapshot(tokenizer_folder, weights=False))
         if self.config:
             snapshot.small_files["config.json"] = json.dumps(self.read_config(folder), indent=2).encode()
-        return snapshot
 
 
 NO_OVERRIDES = Overrides()

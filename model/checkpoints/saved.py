@@ -1,5 +1,6 @@
 """Pallasite's own model folders: orbax checkpoints in the plain layout, beside the original's small files."""
 
+import contextlib
 import json
 import os
 import tempfile
@@ -14,6 +15,7 @@ import numpy as np
 
 from pallasite.model.checkpoints.hub import VOCABULARY_FILES
 from pallasite.model.checkpoints.json_file import read_json
+from pallasite.model.checkpoints.kept_formats import Layouts, Run, matrix_axes
 from pallasite.model.config import ModelConfig
 from pallasite.model.errors import CheckpointError, OptionError
 from pallasite.model.formats.catalog import format_named
@@ -77,6 +79,19 @@ class SavedModel:
         if self._open[0] != part or first_array not in self._open[1]:
             self._open = part, self._restore(part)
         return self._take(key, described)
+
+    def layouts(self, config: ModelConfig) -> Layouts:
+        """Only a model that came from another tool's files has any."""
+        formats = {described["format"] for described in self._tensors.values() if len(described["shape"]) > 1}
+        if self.formats.quantization or formats <= {self.formats.dtype}:
+            return {}
+        layouts = {}
+        for name in matrix_axes(config):
+            with contextlib.suppress(KeyError):  # reading the tensor will say what is wrong
+                described = self._tensors["/".join(_place(name))]
+                parts = described.get("parts", [described])
+                layouts[name] = tuple(Run(format_named(part["format"]), part["shape"][-2]) for part in parts)
+        return layouts
 
     def _take(self, key: str, described: dict[str, Any]) -> Matrix:
         """Moves one matrix out of the open checkpoint."""

@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import jax
 import numpy as np
 
 from pallasite.model.errors import CheckpointError
+from pallasite.model.formats import assembly
 from pallasite.model.formats.matrix import Matrix
 from pallasite.model.formats.weight_format import WeightFormat
 
@@ -25,6 +25,8 @@ class Stored:
     read: Callable[[], Matrix]
     stored_type: str  # the file's word for it, such as "BF16" or "Q4_K"
     read_rows: Callable[[slice], np.ndarray] | None = None  # of float tensors that can be read in part
+    is_reordered: bool = False  # its columns are in another order than the inputs
+    parts: tuple["Stored", ...] = ()  # that it was fused from, if their formats differ
 
     @property
     def is_quantized(self) -> bool:
@@ -42,26 +44,25 @@ def join_outputs(parts: Sequence[Matrix]) -> Matrix:
     """Vectors or matrices of the same inputs, one after the other."""
     if len(parts) == 1:
         return parts[0]
-    if not any(part.format.is_quantized for part in parts):
-        return Matrix.of(np.concatenate([part.values for part in parts], axis=-min(2, len(parts[0].shape))))
-    arrays = {name: np.concatenate([part.arrays[name] for part in parts], axis=-2) for name in parts[0].arrays}
-    return Matrix.from_arrays(arrays, parts[0].format, parts[0].shape[-1])
+    if len(parts[0].shape) == 1:
+        return Matrix.of(np.concatenate([part.values for part in parts]))
+    if not any(part.format.is_quantized for part in parts) and len({part.format for part in parts}) > 1:
+        parts = [Matrix.of(part.values.astype(np.float32)) for part in parts]
+    return assembly.fuse(parts)
 
 
 def stack_experts(count: int, read_expert: Callable[[int], Matrix]) -> Matrix:
-    """Each expert is copied into its place as it is read, so that they are not all held twice."""
+    """Each float expert is copied into its place as it is read, so that they are not all held twice."""
     first = read_expert(0)
-    stack = first.map_rows(lambda array: np.empty((count, *array.shape), array.dtype))
+    if first.format.is_quantized:  # each may have an order of inputs of its own
+        return assembly.stack_experts([first, *map(read_expert, range(1, count))])
+    stack = np.empty((count, *first.shape), first.values.dtype)
     for index in range(count):
         expert = read_expert(index) if index else first
-        if expert.format != first.format and (expert.format.is_quantized or first.format.is_quantized):
-            raise CheckpointError(
-                f"expert {index} is stored as {expert.format} and expert 0 as {first.format}, but a layer's experts "
-                "must share a format"
-            )
-        for whole, part in zip(jax.tree.leaves(stack), jax.tree.leaves(expert), strict=True):
-            whole[index] = part
-    return stack
+        if expert.format.is_quantized:
+            raise assembly.UnheldScheme("only some of its experts are quantized")
+        stack[index] = expert.values
+    return Matrix.of(stack)
 
 
 def float_type(tensors: Sequence[Stored]) -> str | None:

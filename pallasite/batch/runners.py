@@ -14,7 +14,7 @@ from pallasite.batch.entries import Entry
 from pallasite.batch.instructions import Instructions
 from pallasite.batch.window import JobProgress, answer
 from pallasite.llm import open_engine
-from pallasite.model.checkpoints.hub import find_folder
+from pallasite.model.checkpoints.opening import open_files
 from pallasite.model.errors import CheckpointError
 from pallasite.runtime.config.options import EngineOptions
 from pallasite.runtime.engine import Engine
@@ -47,9 +47,7 @@ class JobRunner:
     @functools.cached_property
     def digests(self) -> ModelDigests:
         weights = self.options.load_format != "dummy"
-        overrides = overrides_of(self.options)
-        folder = find_folder(self.name, self.options.revision, weights, overrides.download_dir)
-        snapshot = overrides.snapshot(folder, overrides.tokenizer_folder(self.name, folder), weights)
+        snapshot = open_files(self.name, self.options.revision, weights, overrides_of(self.options)).snapshot
         return ModelDigests(snapshot.model_digest, snapshot.named_templates_digest)
 
     def answer(self, instructions: Instructions, entries: Iterable[Entry], count: int) -> Answers:

@@ -41,11 +41,13 @@ def doctor(
     memory.claim_gpu_share(options.gpu_memory_utilization)
     device = jax.local_devices()[0]
     blueprint = Blueprint.find(model, options.revision, dummy=True) if model else None
-    stored = blueprint.stored_dtype if blueprint else "bfloat16"
     specs = blueprint.config.attention_specs if blueprint else (AttentionSpec(32, 8, 128, 128**-0.5),)
-    overflows = bool(blueprint and blueprint.config.overflows_float16)
-    types = choose_types(device, stored, options.dtype, options.quantization, options.kv_cache_dtype, overflows)
-    formats = WeightFormats(types.weights, options.quantization)
+    wanted = options.dtype, options.quantization, options.kv_cache_dtype
+    if blueprint:
+        types, formats = blueprint.choose_formats(device, *wanted)
+    else:
+        types = choose_types(device, "bfloat16", *wanted)
+        formats = WeightFormats(types.weights, options.quantization)
     ops, problems = choose_ops(device, options.kernels, types, specs, formats.used)
     if options.kernels != "auto":
         problems.insert(0, f"you asked for --kernels {options.kernels}")

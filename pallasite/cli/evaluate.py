@@ -61,7 +61,9 @@ def evaluate(
         original.config.vocab_size != blueprint.config.vocab_size
         or first_windows(content, Tokenizer(original.folder), length, windows).tolist() != ids.tolist()
     ):
-        raise OptionError(f"{model} and {original.folder} have different tokens; name its original with --against")
+        raise OptionError(
+            f"{model} and {original.files.location} have different tokens; name its original with --against"
+        )
     plain = dataclasses.replace(options, quantization=None, kv_cache_dtype="auto")
     predictors = _predictor(blueprint, options, length), _predictor(original, plain, length) if original else None
     with progress_bar("Scoring") as progress:

@@ -35,8 +35,9 @@ def found(model: str, revision: str | None = None) -> Iterator[Blueprint]:
     except CheckpointError as error:
         sizes = "" if "/" in model or Path(model).exists() else f". The built-in sizes are {', '.join(CONFIGS)}"
         raise CheckpointError(f"{error}{sizes}") from None
-    with contextlib.suppress(CheckpointError):
-        blueprint = Blueprint.find(blueprint.folder)
+    if not blueprint.files.gguf or blueprint.files.gguf.has_weights:
+        with contextlib.suppress(CheckpointError):
+            blueprint = Blueprint.find(blueprint.files.location)
     yield blueprint
 
 
@@ -47,7 +48,7 @@ def runnable(blueprint: Blueprint, options: EngineOptions) -> Iterator[tuple[Pat
     is_whole = has_tokenizer and not isinstance(blueprint.source, RandomWeights)
     options = replace(options, revision=None, load_format=options.load_format if is_whole else "dummy")
     if has_tokenizer:
-        yield blueprint.folder, options
+        yield blueprint.files.location, options
         return
     with tempfile.TemporaryDirectory() as folder:
         shutil.copy(blueprint.folder / "config.json", folder)

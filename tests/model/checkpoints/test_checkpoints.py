@@ -58,7 +58,7 @@ def test_a_config_saved_on_windows_reads_like_a_clean_one(tmp_path, tiny_folder,
         ({"num_hidden_layers": 3}, r"layers\.2\."),
         ({"intermediate_size": 101}, r"gate_proj.*\(100, 72\).*\(101, 72\)"),
         ({"head_dim": None}, "q_proj"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "aqlm"}}, "aqlm"),
     ],
     ids=str,
 )

@@ -70,12 +70,3 @@ def test_failed_download_says_what_to_do_next(error, advice, remote, monkeypatch
     monkeypatch.setattr(huggingface_hub, "snapshot_download", Mock(side_effect=raised))
     with pytest.raises(CheckpointError, match=advice):
         find_folder("some/model", "v9")
-
-
-def test_gguf_folder_or_repository_points_to_the_original(remote):
-    for file in remote.glob("model*"):
-        file.unlink()
-    (remote / "model-Q4.gguf").touch()
-    for model in (remote, "some/model-GGUF"):
-        with pytest.raises(CheckpointError, match="GGUF files; name the original"):
-            find_folder(model)

@@ -140,17 +140,3 @@ def test_options_that_conflict_with_a_saved_model_are_refused(command, tmp_path,
     with pytest.raises(OptionError, match="random"):
         LLM(tiny_folder, load_format="dummy").save(tmp_path / "out")
     assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize("method", ["gptq", "awq", "bitsandbytes"])
-def test_checkpoints_quantized_by_others_are_refused_with_the_way_out(method, tmp_path):
-    config = {"load_in_4bit": True} if method == "bitsandbytes" else {"quant_method": method, "bits": 4}
-    with pytest.raises(CheckpointError, match=rf"\({method}\).*name the original model, and set quantization"):
-        LLM(tiny.write_llama(tmp_path, quantization_config=config))
-
-
-def test_gguf_files_and_folders_are_refused_with_the_way_out(tmp_path):
-    (tmp_path / "model-Q4_0.gguf").write_bytes(b"GGUF")
-    for model in (tmp_path / "model-Q4_0.gguf", tmp_path):
-        with pytest.raises(CheckpointError, match=r"GGUF.*original model"):
-            LLM(model)
