@@ -66,6 +66,9 @@ class Metadata:
     def has_tensor(self, ending: str) -> bool:
         return any(name == ending or name.endswith(f".{ending}") for name in self.tensors)
 
+    def layers_with(self, module: str) -> list[bool]:
+        return [f"blk.{index}.{module}.weight" in self.tensors for index in range(self.layer_count)]
+
     def tensor(self, name: str) -> "TensorEntry":
         if name not in self.tensors:
             raise CheckpointError(f"{self.path} lacks the tensor {name}; download it again")

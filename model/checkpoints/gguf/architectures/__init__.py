@@ -1,8 +1,9 @@
 """The architectures, by the `general.architecture` in a GGUF file. llama.cpp's converter defines what they store."""
 
-from pallasite.model.checkpoints.gguf.architectures import gemma, gpt, llama
+from pallasite.model.checkpoints.gguf.architectures import deepseek, delta_net, gemma, gpt, hybrids, llama
 
 ARCHITECTURES = {
+    "deepseek2": deepseek.DEEPSEEK2,
     "gemma2": gemma.GEMMA2,
     "gemma3": gemma.GEMMA3,
     "gemma4": gemma.GEMMA4,
@@ -10,6 +11,10 @@ ARCHITECTURES = {
     "gpt2": gpt.GPT2,
     "gptneox": gpt.GPT_NEOX,
     "granite": llama.GRANITE,
+    "granitehybrid": hybrids.GRANITE_HYBRID,
+    "granitemoe": hybrids.GRANITE_HYBRID,
+    "lfm2": hybrids.LFM2,
+    "lfm2moe": hybrids.LFM2,
     "llama": llama.LLAMA,
     "mistral3": llama.MISTRAL3,
     "mpt": gpt.MPT,
@@ -17,6 +22,9 @@ ARCHITECTURES = {
     "phi3": llama.PHI3,
     "qwen2": llama.QWEN2,
     "qwen3": llama.QWEN3,
+    "qwen35": delta_net.QWEN3_5,
+    "qwen35moe": delta_net.QWEN3_5,
     "qwen3moe": llama.QWEN3_MOE,
+    "qwen3next": delta_net.QWEN3_NEXT,
     "smollm3": llama.SMOLLM3,
 }

@@ -86,7 +86,7 @@ def read_qwen3(metadata: Metadata, model_type: str = "qwen3") -> Settings:
 
 
 def read_qwen3_moe(metadata: Metadata) -> Settings:
-    dense = [index for index in range(metadata.layer_count) if f"blk.{index}.ffn_up.weight" in metadata.tensors]
+    dense = [index for index, has in enumerate(metadata.layers_with("ffn_up")) if has]
     return (
         read_qwen3(metadata, "qwen3_moe") | read_experts(metadata) | {"norm_topk_prob": True, "mlp_only_layers": dense}
     )
