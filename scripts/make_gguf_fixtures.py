@@ -29,9 +29,13 @@ def convert(folder: Path) -> bytes:
     architecture = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]
     architecture = CONVERTER_NAMES.get(architecture, architecture)
     tiny.edit_json(folder / "config.json", architectures=[architecture])
-    tiny.edit_json(folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
+    tiny.edit_json(
+        folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast", unk_token=None, pad_token=None
+    )
 
-    model = get_model_class(architecture)(folder, gguf.LlamaFileType.MOSTLY_BF16, folder / "model.gguf", model_name="tiny")
+    model = get_model_class(architecture)(
+        folder, gguf.LlamaFileType.MOSTLY_BF16, folder / "model.gguf", model_name="tiny"
+    )
     inner = getattr(model, "impl", model)
     inner.set_vocab = inner._set_vocab_gpt2  # every case has the same byte-level vocabulary
     model.write()

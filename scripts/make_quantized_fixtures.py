@@ -56,13 +56,19 @@ def by_auto_round(model: Any, folder: Path, layout: str, bits: int, sym: bool, d
         if layout == "auto_awq":
             decoded[name] = dequantize_gemm(own["qweight"], own["qzeros"], own["scales"].float(), bits, GROUP).T
             continue
-        is_shifted = "gptq" in config.get("packing_format", "gptq") and "gptqmodel" not in config.get("packing_format", "")
+        is_shifted = "gptq" in config.get("packing_format", "gptq") and "gptqmodel" not in config.get(
+            "packing_format", ""
+        )
         layer = (qlinear_torch_zp if is_shifted else qlinear_torch).QuantLinear(bits, GROUP, inputs, outputs, False)
         layer.qweight, layer.qzeros, layer.scales = own["qweight"], own["qzeros"], own["scales"].float()
-        if desc_act:  # auto-round never reorders, but it decodes a file that does
-            shuffled = torch.randperm(inputs, generator=torch.Generator().manual_seed(inputs + outputs))
-            layer.g_idx = tensors[f"{name}.g_idx"] = (shuffled // GROUP).int()
         decoded[name] = layer(torch.eye(inputs)).T
+        if desc_act:  # auto-round never reorders, so each input is given a group, and decoded with that one's scales
+            shuffled = torch.randperm(inputs, generator=torch.Generator().manual_seed(inputs + outputs))
+            tensors[f"{name}.g_idx"] = group_of_input = (shuffled // GROUP).int()
+            for group in range(inputs // GROUP):
+                everywhere = [group] * (inputs // GROUP)
+                layer.qzeros, layer.scales = own["qzeros"][everywhere], own["scales"][everywhere].float()
+                decoded[name] = torch.where(group_of_input == group, layer(torch.eye(inputs)).T, decoded[name])
     return Quantized(config | {"desc_act": True} if desc_act else config, tensors, decoded)
 
 
@@ -73,7 +79,9 @@ def gptq_v2(model: Any, folder: Path) -> Quantized:
     return made._replace(config=config)
 
 
-def by_compressed_tensors(model: Any, folder: Path, preset: str, ignore: tuple[str, ...] = (), **changes: Any) -> Quantized:
+def by_compressed_tensors(
+    model: Any, folder: Path, preset: str, ignore: tuple[str, ...] = (), **changes: Any
+) -> Quantized:
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.compressors.format import infer_module_format
     from compressed_tensors.quantization import preset_name_to_scheme
@@ -117,10 +125,14 @@ def fp8_by_transformers(model: Any, folder: Path, block: list[int] | None) -> Qu
 
     preset, changes = ("FP8_BLOCK", {"block_structure": block}) if block else ("FP8", {})
     made = by_compressed_tensors(model, folder, preset, **changes).tensors
-    tensors = {key.replace("_scale", "_scale_inv"): value.squeeze() if not block else value for key, value in made.items()}
+    tensors = {
+        key.replace("_scale", "_scale_inv"): value.squeeze() if not block else value for key, value in made.items()
+    }
     decode = partial(Fp8Dequantize(None)._dequantize_one, output_dtype=torch.float32)
     decoded = {name: decode(tensors[f"{name}.weight"], tensors[f"{name}.weight_scale_inv"]) for name in linears(model)}
-    return Quantized({"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": block}, tensors, decoded)
+    return Quantized(
+        {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": block}, tensors, decoded
+    )
 
 
 def by_bitsandbytes(model: Any, folder: Path, nested: bool) -> Quantized:
@@ -141,7 +153,7 @@ CASES = {
     "awq": partial(by_auto_round, layout="auto_awq", bits=4, sym=False),
     "gptq4": partial(by_auto_round, layout="auto_gptq", bits=4, sym=True),
     "gptq3": partial(by_auto_round, layout="auto_gptq", bits=3, sym=True),
-    "gptq8": partial(by_auto_round, layout="auto_gptq", bits=8, sym=False),
+    "gptq8": partial(by_auto_round, layout="auto_gptq", bits=8, sym=True),
     "gptq_desc_act": partial(by_auto_round, layout="auto_gptq", bits=4, sym=False, desc_act=True),
     "gptq_v2": gptq_v2,
     "auto_round": partial(by_auto_round, layout="auto_round", bits=4, sym=True),
@@ -171,7 +183,9 @@ def make(name: str, folder: Path) -> None:
     logprobs = model(ids[None]).logits[0].log_softmax(-1)[torch.arange(len(ids) - 1), ids[1:]]
     expected = {"quantization_config": made.config, "products": products, "logprobs": logprobs.tolist()}
     tensors = {key: value.contiguous().clone() for key, value in made.tensors.items()}
-    save_file(tensors, cases.FOLDER / f"{name}.safetensors", {key: json.dumps(value) for key, value in expected.items()})
+    save_file(
+        tensors, cases.FOLDER / f"{name}.safetensors", {key: json.dumps(value) for key, value in expected.items()}
+    )
 
 
 def main() -> None:

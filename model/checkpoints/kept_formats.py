@@ -2,6 +2,7 @@
 
 import functools
 import zlib
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -52,6 +53,10 @@ class KeptFormats(WeightFormats):
         has_head = any(Name(table, None) in self.by_name for table in ("head", "embedding"))
         kept = {run.format.name for layout in self.by_name.values() for run in layout}
         return sorted(kept if has_head else {*kept, self.dtype})
+
+    @property
+    def commonest(self) -> WeightFormat:
+        return Counter(run.format for layout in self.by_name.values() for run in layout).most_common(1)[0][0]
 
     def of(self, name: Name) -> WeightFormat:
         if name not in self.by_name:

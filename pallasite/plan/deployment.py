@@ -12,8 +12,7 @@ import jax
 from pallasite.model.checkpoints.loading import Blueprint
 from pallasite.model.errors import OptionError
 from pallasite.model.loaded import Model
-from pallasite.model.ops.choice import choose_ops, choose_types
-from pallasite.model.weights import WeightFormats
+from pallasite.model.ops.choice import choose_ops
 from pallasite.plan.footprint import Footprint
 from pallasite.plan.hardware import Card, Link, card_of_kind
 from pallasite.plan.peaks import peaks_of
@@ -54,11 +53,7 @@ class Deployment:
     def whole(self) -> Footprint:
         """As if one device held it all."""
         blueprint, options, device = self.blueprint, self.options, self.device
-        if blueprint.quantization and options.quantization not in (None, blueprint.quantization):
-            raise OptionError(f"the model was saved in {blueprint.quantization}; leave quantization out")
-        config, quantization = blueprint.config, options.quantization or blueprint.quantization
-        settings = options.dtype, quantization, options.kv_cache_dtype, config.overflows_float16
-        types = choose_types(device, blueprint.stored_dtype, *settings)
+        types, formats = blueprint.choose_formats(device, options.dtype, options.quantization, options.kv_cache_dtype)
         if device.platform == "gpu":
             from pallasite.model.ops.gpu import for_capability  # Pallas is slow to import
 
@@ -67,7 +62,7 @@ class Deployment:
         else:
             ops, _ = choose_ops(device, "auto", types, (), ())
         step_tokens = options.step_tokens(device.platform)
-        return Footprint(config, ops, WeightFormats(types.weights, quantization), types.cache, step_tokens)
+        return Footprint(blueprint.config, ops, formats, types.cache, step_tokens)
 
     @functools.cached_property
     def stages(self) -> list[Footprint]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from pallasite.model.checkpoints.kept_formats import KeptFormats, random_codes
 from pallasite.model.config import ModelConfig
 from pallasite.model.decoder import Decoder
 from pallasite.model.formats.matrix import Matrix
@@ -38,7 +39,7 @@ class ModelSize(NamedTuple):
     looked_up: Size  # the embedding and learned positions, of which a step reads next to nothing
     head: Size  # with the last norm
     shared: int  # bytes that are in both, where they are tied
-    layers: dict[LayerConfig, LayerSize]
+    layers: tuple[LayerSize, ...]
 
 
 @dataclass(frozen=True)
@@ -105,14 +106,22 @@ class Footprint:
         return self.products(tokens / steps, 1 / steps) * steps, attention
 
     @functools.cached_property
+    def _kinds(self) -> tuple[LayerConfig, ...]:
+        """Like layers are built once. In another tool's file, they may each have formats of their own."""
+        return self.config.layers if isinstance(self.formats, KeptFormats) else tuple(dict.fromkeys(self.config.layers))
+
+    @functools.cached_property
     def _sizes(self) -> ModelSize:
-        kinds = tuple(dict.fromkeys(self.config.layers))
-        return _sizes_of(replace(self.config, layers=kinds), self.ops, self.formats, self.cache_dtype)
+        return _sizes_of(replace(self.config, layers=self._kinds), self.ops, self.formats, self.cache_dtype)
 
     @functools.cached_property
     def _layer_kinds(self) -> list[tuple[LayerConfig, int, LayerSize]]:
         """Each kind of layer, with how many there are."""
-        return [(layer, count, self._sizes.layers[layer]) for layer, count in Counter(self.layers).items()]
+        places = list(self.span or range(len(self.config.layers)))
+        if len(self._kinds) < len(self.config.layers):
+            places = [self._kinds.index(layer) for layer in self.layers]
+        counts = Counter((self._kinds[place], self._sizes.layers[place]) for place in places)
+        return [(layer, count, size) for (layer, size), count in counts.items()]
 
 
 def _pairs(length: int, window: int | None) -> int:
@@ -126,6 +135,8 @@ def _zeros(formats: WeightFormats, name: Name, axes: TensorAxes) -> Any:
     shape = axes.shape(name.experts)
     if axes.inputs is None:
         return jnp.zeros(shape, jnp.float32)
+    if isinstance(formats, KeptFormats) and name in formats.by_name:
+        return random_codes(formats.by_name[name], shape)
     return jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), Matrix.abstract(formats.of(name), shape))
 
 
@@ -140,15 +151,15 @@ def _sizes_of(config: ModelConfig, ops: Ops, formats: WeightFormats, cache_dtype
         vectors = _bytes([tensor for tensor in tensors if not isinstance(tensor, Matrix)])
         return Size(vectors + sum(ops.packed_bytes(m) for m in matrices), sum(math.prod(m.shape) for m in matrices))
 
-    layers = {
-        kind: LayerSize(
+    layers = tuple(
+        LayerSize(
             size(layer),
             size(layer, of_experts=True),
             _bytes_a_token(kind.mixer.cache, ops, cache_dtype),
             _state_bytes(kind.mixer.cache, ops),
         )
         for kind, layer in zip(config.layers, decoder.layers, strict=True)
-    }
+    )
     return ModelSize(
         looked_up=size(decoder.embedding, decoder.positions),
         head=size(decoder.embedding if config.head.tied else decoder.head, decoder.final_norm),

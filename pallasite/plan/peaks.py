@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallasite.model.checkpoints.kept_formats import KeptFormats, Run, random_codes
 from pallasite.model.formats.matrix import AnyMatrix, Matrix
 from pallasite.model.formats.quantize import quantize
-from pallasite.model.formats.weight_format import FORMATS
+from pallasite.model.formats.weight_format import FLOAT32, FORMATS, WeightFormat
 from pallasite.model.ops.batch import RowBatch
 from pallasite.model.ops.choice import Types, choose_ops
 from pallasite.model.ops.reference import Ops
@@ -26,11 +27,13 @@ TRIES = 8
 
 def peaks_of(device: Any, model: Footprint) -> Peaks:
     """In this model's number types: from the table for a card, and measured for a JAX device."""
-    activations, weight_format = model.ops.dtype, model.formats.quantization or model.formats.dtype
+    activations, weight_format = model.ops.dtype, FORMATS[model.formats.quantization or model.formats.dtype]
+    if isinstance(model.formats, KeptFormats):
+        weight_format = model.formats.commonest
     if isinstance(device, Card):
         return device.peaks(activations)
     if device.platform == "cpu":
-        flops = max(_cpu_flops(format) for format in {"float32", weight_format})
+        flops = max(_cpu_flops(format) for format in {FLOAT32, weight_format})
         return Peaks(_cpu_bandwidth(), flops, "measured")
     return Peaks(_accelerator_bandwidth(device), _accelerator_flops(device, activations), "measured")
 
@@ -47,10 +50,13 @@ def _cpu_bandwidth() -> float:
 
 
 @functools.cache
-def _cpu_flops(format: str) -> float:
+def _cpu_flops(format: WeightFormat) -> float:
     """Integer weights have a higher peak, on processors with instructions for them."""
     ops, weights, rows, count = _cpu_ops(), _noise(2048, 1024), 256, 8
-    matrix = quantize(Matrix.of(weights), FORMATS[format])
+    if format.name in FORMATS:
+        matrix = quantize(Matrix.of(weights), format)
+    else:
+        matrix = random_codes((Run(format, len(weights)),), weights.shape)
     return 2 * rows * weights.size * count / _product_seconds(ops, rows, [ops.pack(matrix) for _ in range(count)])
 
 

@@ -67,7 +67,7 @@ def _smallest_setups(deployment: Deployment, batch_size: int, context: int) -> l
     if context > deployment.whole.config.context_length or batch_size > MOST_SEQUENCES:
         return []
     asked, layers = deployment.whole.formats.quantization, len(deployment.whole.config.layers)
-    smaller = [] if deployment.blueprint.quantization else {None: ["int8", "int4"], "int4": []}.get(asked, ["int4"])
+    smaller = [] if deployment.blueprint.quantized_as else {None: ["int8", "int4"], "int4": []}.get(asked, ["int4"])
     layouts = [
         (tensor, stages) for tensor, stages in LAYOUTS if stages <= layers and tensor * stages <= _most(deployment)
     ]

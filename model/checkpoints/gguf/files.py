@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pallasite.model.checkpoints.gguf.architectures import ARCHITECTURES
 from pallasite.model.checkpoints.gguf.architectures.architecture import ROTARY_TENSORS
+from pallasite.model.checkpoints.gguf.architectures.by_name import ARCHITECTURES
 from pallasite.model.checkpoints.gguf.finding import HubFiles
 from pallasite.model.checkpoints.gguf.header import TensorEntry, read_header
 from pallasite.model.checkpoints.gguf.metadata import Metadata

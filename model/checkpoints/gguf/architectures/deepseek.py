@@ -15,7 +15,9 @@ def read_config(metadata: Metadata) -> Settings:
     if metadata.get("expert_gating_func", SIGMOID) != SIGMOID or not metadata.has_tensor("exp_probs_b.bias"):
         metadata.refuse("expert_gating_func", "Pallasite runs DeepSeek-V3's routing, but not DeepSeek-V2's")
     config = llama.read_shared(metadata, "deepseek_v3") | llama.read_experts(metadata, "n_routed_experts")
-    config |= stated(metadata, first_k_dense_replace="leading_dense_block_count", n_shared_experts="expert_shared_count")
+    config |= stated(
+        metadata, first_k_dense_replace="leading_dense_block_count", n_shared_experts="expert_shared_count"
+    )
     # Later files state the sizes of the cached latents first, and those of the heads under other keys.
     key_size = metadata.size("attention.key_length_mla", config.pop("head_dim"))
     rotary_size = metadata.size("rope.dimension_count")
