@@ -1,5 +1,6 @@
 """Putting an engine together: loading its models, then building a loop and its features around a new KV cache."""
 
+import dataclasses
 import sys
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from pallasite.model.checkpoints.loading import Blueprint, Progress
 from pallasite.model.checkpoints.overrides import Overrides
 from pallasite.model.config import ModelConfig
 from pallasite.model.errors import OptionError
+from pallasite.model.formats.matrix import formats_in
 from pallasite.model.loaded import Model
 from pallasite.runtime.config.options import EngineOptions
 from pallasite.runtime.execution import memory
@@ -68,6 +70,14 @@ def find_draft(options: EngineOptions, tokenizer: Tokenizer) -> Blueprint | None
     return draft
 
 
+def with_fp8_activations(model: Model) -> Model:
+    """Refused unless the model has fp8 weights, on a GPU that can multiply them so."""
+    from pallasite.model.ops.gpu import fp8_activations  # Pallas is slow to import
+
+    formats = formats_in([stage.decoder for stage in model.stages])
+    return dataclasses.replace(model, ops=fp8_activations.with_fp8_activations(model.ops, formats))
+
+
 def load_models(
     target: Blueprint,
     draft: Blueprint | None,
@@ -78,7 +88,7 @@ def load_models(
     """The draft model lies beside the last pipeline stage, where tokens are sampled."""
     model = target.load(stages, options.dtype, options.quantization, options.kv_cache_dtype, options.kernels, progress)
     if options.fp8_activations:
-        model = model.with_fp8_activations()
+        model = with_fp8_activations(model)
     if draft is None or options.speculation is None:
         return Models(model, None)
     quantization = options.speculation.quantization

@@ -15,6 +15,7 @@ from pallasite.model.ops.checks.comparing import row_error
 from pallasite.model.ops.checks.products import random_matrix
 from pallasite.model.ops.gpu.fp8_activations import Fp8ActivationOps, product_error, with_fp8_activations
 from pallasite.model.weights import WeightFormats
+from pallasite.runtime import startup
 from pallasite.sharding.mesh import DeviceGroup
 
 OPS = gpu.interpreted("float32")
@@ -29,7 +30,7 @@ def test_inputs_that_fp8_holds_give_the_exact_product(format, strays):
 @pytest.mark.slow
 def test_a_model_with_fp8_weights_rounds_the_inputs_of_many_rows(tiny_folder):
     model = Blueprint.find(tiny_folder).build([DeviceGroup.first()], OPS, WeightFormats("float32", "fp8"), "float32")
-    ops, matrix = model.with_fp8_activations().ops, random_matrix((64, 256), FP8)
+    ops, matrix = startup.with_fp8_activations(model).ops, random_matrix((64, 256), FP8)
     x = np.random.default_rng(0).standard_normal((32, 256), np.float32)
     exact = x @ np.asarray(matrix.dequantize("float32")).T
     many, few = (jax.jit(ops.linear)(x[:rows], ops.pack(matrix), RowBatch.of(rows)) for rows in (32, 4))

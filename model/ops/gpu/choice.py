@@ -15,7 +15,7 @@ import jaxlib
 from pallasite import pallas_kernels
 from pallasite.model import formats as formats_package
 from pallasite.model import ops as ops_package
-from pallasite.model.formats.weight_format import FORMATS
+from pallasite.model.formats.catalog import format_named
 from pallasite.model.ops.attention_types import AttentionSpec
 from pallasite.model.ops.checks.attention import attention_error
 from pallasite.model.ops.checks.comparing import TOLERANCES
@@ -31,6 +31,7 @@ from pallasite.model.ops.mamba_types import MambaSpec
 from pallasite.model.ops.mixer_specs import MixerSpec
 from pallasite.model.ops.reference import Activation, Ops
 from pallasite.pallas_kernels.tiles import HOPPER, generation_of
+from pallasite.pallas_kernels.weight_layout import tile_code_type
 
 BACKENDS = ("auto", "triton", "mosaic")
 MOSAIC_NEEDS_JAX = (0, 11, 2)
@@ -120,8 +121,8 @@ def _matmul_trials(ops: GpuOps, format_names: Sequence[str]) -> list[Trial]:
     """For each format, a product for every tile of the table."""
     trials: list[Trial] = [norm_error]
     for name in dict.fromkeys(format_names):
-        format = FORMATS[name]
-        row_limits = {rule.most_rows for rule in ops.generation.matmul if format.code_type in rule.code_types}
+        format = format_named(name)
+        row_limits = {rule.most_rows for rule in ops.generation.matmul if tile_code_type(format) in rule.code_types}
         row_counts = [1, *(2 * limit for limit in row_limits if limit <= 1024)]
         linear = partial(linear_error, format=format, shape=(256, 1024))
         trials.append(partial(linear, rows=1))
