@@ -41,6 +41,7 @@ def evaluate(
     """Measure perplexity, and what compression costs."""
     from pallasite import evaluation
     from pallasite.model.checkpoints.loading import Blueprint
+    from pallasite.model.checkpoints.long_context import for_max_model_len
     from pallasite.runtime.execution import memory
     from pallasite.runtime.text.tokenizer import Tokenizer
     from pallasite.text_file import first_windows, read_text
@@ -54,6 +55,7 @@ def evaluate(
     length = window_size or max(4, min(WINDOW, context))
     if length > context:
         raise OptionError(f"--window-size is {length:,}, but the context is {context:,}; lower it")
+    blueprint, original = for_max_model_len(blueprint, length), original and for_max_model_len(original, length)
     ids = first_windows(content, Tokenizer(blueprint.folder), length, windows)
     if not len(ids):
         raise OptionError(f"{text} is shorter than one window of {length:,} tokens; add text, or lower --window-size")

@@ -13,7 +13,7 @@ from pallasite.model.checkpoints.kept_formats import KeptFormats, random_codes
 from pallasite.model.config import ModelConfig
 from pallasite.model.decoder import Decoder
 from pallasite.model.formats.matrix import Matrix
-from pallasite.model.layers.cache import CacheSpec, FixedState
+from pallasite.model.layers.cache import BorrowedKV, CacheSpec, FixedState
 from pallasite.model.layers.layer import LayerConfig
 from pallasite.model.ops.reference import Ops
 from pallasite.model.partition import TensorAxes
@@ -36,7 +36,7 @@ class LayerSize(NamedTuple):
 
 
 class ModelSize(NamedTuple):
-    looked_up: Size  # the embedding and learned positions, of which a step reads next to nothing
+    looked_up: Size  # the embeddings and learned positions, of which a step reads next to nothing
     head: Size  # with the last norm
     shared: int  # bytes that are in both, where they are tied
     layers: tuple[LayerSize, ...]
@@ -100,7 +100,10 @@ class Footprint:
         """The products and the attention of one prompt, by default in as few steps as there can be."""
         tokens = max(length - cached, 1)
         steps = steps or math.ceil(tokens / self.step_tokens)
-        written = tokens * sum(count * size.cache_bytes_a_token for _, count, size in self._layer_kinds)
+        writers = [
+            (count, size) for layer, count, size in self._layer_kinds if type(layer.mixer.cache) is not BorrowedKV
+        ]
+        written = tokens * sum(count * size.cache_bytes_a_token for count, size in writers)
         written += 2 * steps * sum(count * size.state_bytes for _, count, size in self._layer_kinds)
         attention = Work(self.attention(cached, tokens).flops, written)
         return self.products(tokens / steps, 1 / steps) * steps, attention
@@ -161,7 +164,7 @@ def _sizes_of(config: ModelConfig, ops: Ops, formats: WeightFormats, cache_dtype
         for kind, layer in zip(config.layers, decoder.layers, strict=True)
     )
     return ModelSize(
-        looked_up=size(decoder.embedding, decoder.positions),
+        looked_up=size(decoder.embedding, decoder.positions, decoder.per_layer_embedding),
         head=size(decoder.embedding if config.head.tied else decoder.head, decoder.final_norm),
         shared=size(decoder.embedding).bytes * config.head.tied,
         layers=layers,

@@ -51,7 +51,8 @@ def rotate(x: Float[Array, "tokens heads head"], rotation: Rotation | None) -> F
 
 def split_heads(qkv: Float[Array, "tokens fused"], spec: AttentionSpec) -> list[Float[Array, "tokens _heads head"]]:
     """Queries, keys and values, from their fused projection. A layer that borrows its cache has only queries."""
-    return jnp.split(qkv.reshape(len(qkv), -1, spec.head_size), [spec.heads, spec.heads + spec.kv_heads], axis=1)
+    first_value = min(spec.heads + spec.kv_heads, spec.fused_heads)
+    return jnp.split(qkv.reshape(len(qkv), -1, spec.head_size), [spec.heads, first_value], axis=1)
 
 
 def attend(
