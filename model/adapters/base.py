@@ -78,6 +78,8 @@ class AdapterBase:
             if stack := self.family.stacked_experts.get(name.block):
                 targets.append(Target(stack.format(name.layer), name, axes.inputs.size, places))
             modules = self.family.modules.get(name.block, ())
+            if name.experts and not any("{expert}" in module for module in modules):
+                continue
             for module, rows in zip(modules, np.split(places, np.cumsum(sizes)[:-1]), strict=False):
                 for expert in range(name.experts) if name.experts else [None]:
                     path = module.format(name.layer, expert=expert)
@@ -94,14 +96,15 @@ class AdapterBase:
 
     def unprefixed(self, path: str) -> str:
         """From a module's path in any version of transformers to its name in `targets`."""
-        path = self.family.usual_name(path + ".").removesuffix(".")
+        path = self.family.usual_name(f"{path}.weight").removesuffix(".weight")
         return path.removeprefix(max(filter(path.startswith, self.family.prefixes), key=len, default=""))
 
     def path(self, target: Target) -> str:
         """The module's path in a model that transformers 5 has loaded."""
         prefixes = self.family.prefixes
-        prefix = next((prefix for prefix in prefixes if prefix.startswith("model.")), prefixes[0])
-        return target.module if target.name == HEAD else prefix + target.module
+        prefix = min((prefix for prefix in prefixes if prefix.startswith("model.")), key=len, default=prefixes[0])
+        path = target.module if target.name == HEAD else prefix + target.module
+        return self.family.name_in_memory(f"{path}.weight").removesuffix(".weight")
 
     def check(self, adapter: LoRAAdapter) -> None:
         """Refuses an adapter in memory that was made for another model, or whose training has diverged."""

@@ -144,7 +144,8 @@ class _Reader:
     def _stack_path(self, path: str) -> str | None:
         """The factors of a stack of experts carry only its module's name. PEFT wraps the module's last stack last."""
         module = path.replace(WRAPPED, "")
-        leaves = [stack.rpartition(".")[2] for stack in self.base.family.stacked_experts.values()]
+        family = self.base.family
+        leaves = [family.name_in_memory(stack).rpartition(".")[2] for stack in family.stacked_experts.values()]
         stacks = [f"{module}.{leaf}" for leaf in leaves]
         wrapped = [
             stack

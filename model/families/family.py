@@ -23,8 +23,10 @@ class Family:
     transposed_layers: bool = False  # the layers' matrices are stored as [inputs, outputs]
     # The tensors that hold all of a layer's experts, in checkpoints that have no module for each.
     stacked_experts: Mapping[str, str] = field(default_factory=dict)
+    publishes_stacks: bool = False  # its checkpoints have those, so exports do
     transposed_experts: bool = False  # those are stored as [experts, inputs, outputs]
     synonyms: Mapping[str, str] = field(default_factory=dict)  # a piece of a stored name, to what is written above
+    synonyms_are_new: bool = False  # they are transformers 5's names in memory; else they are the published ones
     norm_offset: float = 0.0  # a norm's scale is this plus what is stored
     buffers: tuple[str, ...] = ()  # the ends of stored names that hold no weights, such as a causal mask
     # Parts that are never loaded, such as a "vision tower", to pieces of their tensors' names. `{}` is the number of
@@ -39,6 +41,13 @@ class Family:
         for other, usual in self.synonyms.items():
             key = key.replace(other, usual)
         return key
+
+    def published_name(self, key: str) -> str:
+        return key if self.synonyms_are_new else self.other_name(key)
+
+    def name_in_memory(self, key: str) -> str:
+        """In transformers 5, and so in PEFT's adapters."""
+        return self.other_name(key) if self.synonyms_are_new else key
 
     def other_name(self, key: str) -> str:
         for other, usual in self.synonyms.items():

@@ -67,6 +67,7 @@ GEMMA4 = Family(
     gemma4_names.MODULES,
     prefixes=("model.", "model.language_model.", ""),
     stacked_experts=gemma4_names.STACKED_EXPERTS,
+    publishes_stacks=True,
     synonyms={name: f"{name}.weight" for name in gemma4_names.BARE_TENSORS},
     buffers=gemma4_names.UNUSED_TENSORS,
     unused_settings=EXPERT_SIZES,
@@ -74,6 +75,6 @@ GEMMA4 = Family(
 MULTIMODAL_GEMMA4 = replace(
     GEMMA4,
     read_config=read_multimodal,
-    prefixes=gemma.MULTIMODAL_GEMMA3.prefixes,
+    prefixes=("model.language_model.", "language_model.model.", "language_model.", ""),
     skipped_parts={"vision or audio tower": gemma4_names.OTHER_PARTS},
 )

@@ -44,6 +44,7 @@ GPT_NEOX = Family(
     prefixes=("gpt_neox.", ""),
     buffers=(".attention.bias", ".attention.masked_bias"),
     synonyms={"lm_head.": "embed_out."},
+    synonyms_are_new=True,
     stored_rows={"qkv": _qkv_rows},
     modules={
         "embedding": ("embed_in",),

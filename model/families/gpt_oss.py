@@ -40,6 +40,7 @@ GPT_OSS = replace(
     read_config=read_config,
     modules={**llama.LLAMA.modules, "sinks": ("layers.{}.self_attn.sinks",), "router": ("layers.{}.mlp.router",)},
     synonyms={".sinks": ".sinks.weight"},
+    publishes_stacks=True,
     transposed_experts=True,
     stored_rows={"experts_in": _gate_and_up_rows},
     unused_settings=("experts_per_token",),  # OpenAI's own name for num_experts_per_tok

@@ -62,6 +62,8 @@ GRANITE_HYBRID = replace(
         "experts_in": "layers.{}.block_sparse_moe.input_linear.weight",
         "experts_out": "layers.{}.block_sparse_moe.output_linear.weight",
     },
+    publishes_stacks=True,
+    synonyms_are_new=True,
     synonyms={
         "moe.experts.gate_up_proj": "moe.input_linear.weight",
         "moe.experts.down_proj": "moe.output_linear.weight",

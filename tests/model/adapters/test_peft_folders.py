@@ -50,8 +50,8 @@ def test_an_adapter_is_written_with_the_tensors_that_peft_saved(name, tmp_path):
 @pytest.mark.parametrize("case", cases.FAMILIES)
 def test_an_adapter_of_every_module_comes_back_from_its_folder(case, tmp_path):
     base = base_of(cases.write(tmp_path / "base", case))
-    modules = [target.module for target in base.targets.values() if target.name.layer is not None]
-    adapter = initial_adapter(base, 2, 3, [each for each in modules if base.targets[each].expert is None], seed=0)
+    targets = [target for target in base.targets.values() if target.name.layer is not None and target.expert is None]
+    adapter = initial_adapter(base, 2, 3, [base.path(target) for target in targets], seed=0)
     assert adapter.terms.keys() == {name for name in base.matrices if name.layer is not None}
     adapter = jax.tree.map(lambda array: np.random.RandomState(array.size).randn(*array.shape).astype("f"), adapter)
     write_adapter(adapter, base, tmp_path / "adapter")
