@@ -22,7 +22,9 @@ MODEL_NAME, KEY = "agent", "unused"
 INSTRUCTIONS = "Use the tools, one at a time. Never guess. Answer in one sentence. /no_think"
 TASK = "Find Zoë's postcode, and then tell me the temperature there."
 POSTCODE, DEGREES = "01310", "17"
-MAX_TURNS, MAX_TOKENS = 4, 96
+MAX_TURNS = 4
+# The second call needs the first one's result. A small model that may make both at once invents that result.
+SETTINGS: dict[str, Any] = {"temperature": 0, "max_tokens": 96, "parallel_tool_calls": False}
 
 calls_made: list[tuple[str, str]] = []
 
@@ -53,7 +55,7 @@ def with_openai_sdk(url: str, streamed: bool = False) -> str | None:
     chat = OpenAI(base_url=url, api_key=KEY).chat.completions
     messages: list[Any] = [{"role": "system", "content": INSTRUCTIONS}, {"role": "user", "content": TASK}]
     tools = [described("find_postcode", "person"), described("get_weather", "postcode")]
-    request = {"model": MODEL_NAME, "messages": messages, "tools": tools, "temperature": 0, "max_tokens": MAX_TOKENS}
+    request = {"model": MODEL_NAME, "messages": messages, "tools": tools, **SETTINGS}
     for _ in range(MAX_TURNS):
         if streamed:
             with chat.stream(**request) as stream:
@@ -74,8 +76,8 @@ def with_langchain(url: str) -> str | None:
     from langchain_openai import ChatOpenAI
 
     tools = {name: tool(function) for name, function in FUNCTIONS.items()}
-    model = ChatOpenAI(base_url=url, api_key=KEY, model=MODEL_NAME, temperature=0, max_tokens=MAX_TOKENS)
-    bound = model.bind_tools(list(tools.values()))
+    model = ChatOpenAI(base_url=url, api_key=KEY, model=MODEL_NAME)
+    bound = model.bind_tools(list(tools.values()), **SETTINGS)
     messages: list[Any] = [("system", INSTRUCTIONS), ("user", TASK)]
     for _ in range(MAX_TURNS):
         message = bound.invoke(messages)
@@ -95,7 +97,7 @@ def with_agents_sdk(url: str) -> str | None:
         instructions=INSTRUCTIONS,
         tools=[agents.function_tool(function) for function in FUNCTIONS.values()],
         model=agents.OpenAIChatCompletionsModel(MODEL_NAME, AsyncOpenAI(base_url=url, api_key=KEY)),
-        model_settings=agents.ModelSettings(temperature=0, max_tokens=MAX_TOKENS),
+        model_settings=agents.ModelSettings(**SETTINGS),
     )
     return agents.Runner.run_sync(agent, TASK, max_turns=MAX_TURNS).final_output
 
@@ -114,7 +116,7 @@ def run_clients(url: str) -> int:
         calls_made.clear()
         try:
             answer = client(url)
-            used_both = calls_made[:1] == [("find_postcode", "Zoë")] and calls_made[-1] == ("get_weather", POSTCODE)
+            used_both = [name for name, _ in calls_made] == list(FUNCTIONS) and calls_made[1][1] == POSTCODE
             finished = used_both and DEGREES in (answer or "")
         except Exception as error:  # the other clients' results are still wanted
             answer, finished = repr(error), False
