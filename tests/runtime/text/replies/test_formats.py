@@ -184,6 +184,12 @@ def test_whatever_the_grammar_allows_reads_as_arguments_that_fit_the_schema(voca
     assert keys == HARD_SCHEMA["properties"].keys()
 
 
+def test_a_grammar_lets_a_model_escape_any_character(tokens):
+    reply = f"<tool_call>\n{json.dumps({'name': 'f', 'arguments': {'code': 'Zoë 🌧'}})}\n</tool_call>"
+    assert follows(tokens.grammar("hermes", tool_choice="required"), tokens.tokenizer, reply)
+    assert tokens.reads("hermes", reply) == ("", "", [("f", {"code": "Zoë 🌧"})])
+
+
 def test_a_keyword_that_only_json_enforces_is_refused_if_strict(tokens):
     tools = [tool("f", link={"type": "string", "format": "uri"})]
     tools[0]["function"]["strict"] = True
