@@ -39,6 +39,7 @@ from pallasite.model.families.unknown_settings import refuse_unknown_settings
 from pallasite.model.formats.weight_format import FLOAT_FORMATS
 from pallasite.model.loaded import Model, Stage
 from pallasite.model.ops.choice import Types, choose_ops, choose_types
+from pallasite.model.ops.mixer_specs import of_first_device
 from pallasite.model.ops.reference import Ops
 from pallasite.model.weights import Loader, Source, WeightFormats, Weights
 from pallasite.sharding.collectives import TensorAxis
@@ -157,10 +158,7 @@ class Blueprint:
         device = next((device for group in groups for device in group.local.values()), jax.local_devices()[0])
         types, formats = self.choose_formats(device, dtype, quantization, kv_cache_dtype)
         routers = [formats.dtype] if config.has_experts else []
-        specs = config.sharded(len(groups[0])).attention_specs
-        specs = tuple(
-            replace(spec, alibi_slopes=spec.alibi_slopes and spec.alibi_slopes[: spec.heads]) for spec in specs
-        )
+        specs = tuple(map(of_first_device, config.sharded(len(groups[0])).mixer_specs))
         ops, problems = choose_ops(device, kernels, types, specs, sorted({*formats.used, *routers}))
         for problem in problems:
             warnings.warn(f"{problem} `pallasite doctor` has the details.", stacklevel=1)

@@ -41,7 +41,7 @@ def doctor(
     memory.claim_gpu_share(options.gpu_memory_utilization)
     device = jax.local_devices()[0]
     blueprint = Blueprint.find(model, options.revision, dummy=True) if model else None
-    specs = blueprint.config.attention_specs if blueprint else (AttentionSpec(32, 8, 128, 128**-0.5),)
+    specs = blueprint.config.mixer_specs if blueprint else (AttentionSpec(32, 8, 128, 128**-0.5),)
     wanted = options.dtype, options.quantization, options.kv_cache_dtype
     if blueprint:
         types, formats = blueprint.choose_formats(device, *wanted)
