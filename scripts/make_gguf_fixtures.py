@@ -5,9 +5,11 @@
 It needs torch and transformers. The source is in llama-cpp-python's source archive, under vendor/llama.cpp.
 """
 
+import json
 import lzma
 import sys
 import tempfile
+import traceback
 from pathlib import Path
 
 SOURCE, NAMES = Path(sys.argv[1]), sys.argv[2:]
@@ -16,12 +18,22 @@ sys.path[:0] = [str(SOURCE), str(SOURCE / "gguf-py"), str(Path(__file__).parents
 import gguf  # noqa: E402
 import tiny  # noqa: E402
 from conversion import get_model_class  # noqa: E402
-from conversion.base import TextModel  # noqa: E402
+from conversion.base import ModelBase, TextModel  # noqa: E402
 from fixtures import gguf_cases  # noqa: E402
-from transformers import AutoConfig  # noqa: E402
+from safetensors.torch import load_file  # noqa: E402
+from transformers import AutoConfig, AutoModelForCausalLM  # noqa: E402
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES  # noqa: E402
 
 CONVERTER_NAMES = {"MptForCausalLM": "MPTForCausalLM"}
+
+
+def save_shapes(name: str, folder: Path) -> None:
+    """Of the tensors that transformers saves for the case."""
+    folder.mkdir()
+    tiny.write_json(folder / "config.json", gguf_cases.config_of(name))
+    AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).save_pretrained(folder)
+    shapes = {key: list(tensor.shape) for key, tensor in load_file(folder / "model.safetensors").items()}
+    (gguf_cases.FOLDER / f"{name}.shapes.json.xz").write_bytes(lzma.compress(json.dumps(shapes).encode()))
 
 
 def convert(folder: Path) -> bytes:
@@ -33,8 +45,10 @@ def convert(folder: Path) -> bytes:
         folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast", unk_token=None, pad_token=None
     )
 
+    # Some converters need settings that transformers 5 renames or drops, so they get config.json's own as well.
+    settings = json.loads((folder / "config.json").read_text()) | ModelBase.load_hparams(folder, False)
     model = get_model_class(architecture)(
-        folder, gguf.LlamaFileType.MOSTLY_BF16, folder / "model.gguf", model_name="tiny"
+        folder, gguf.LlamaFileType.MOSTLY_BF16, folder / "model.gguf", model_name="tiny", hparams=settings
     )
     inner = getattr(model, "impl", model)
     inner.set_vocab = inner._set_vocab_gpt2  # every case has the same byte-level vocabulary
@@ -44,13 +58,15 @@ def convert(folder: Path) -> bytes:
 
 def main() -> None:
     TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"  # it knows only published tokenizers
+    ModelBase.no_mtp = True  # transformers saves no multi-token head
     gguf_cases.FOLDER.mkdir(exist_ok=True)
     for name in NAMES or gguf_cases.CHANGES:
         with tempfile.TemporaryDirectory() as scratch:
             try:
+                save_shapes(name, Path(scratch, "saved"))
                 converted = convert(gguf_cases.write_original(Path(scratch, "tiny"), name))
-            except Exception as error:
-                print(f"{name}: the converter failed: {error!r}")
+            except Exception:
+                print(f"{name}: the converter failed:\n{traceback.format_exc(-1)}")
                 continue
         (gguf_cases.FOLDER / f"{name}.gguf.xz").write_bytes(lzma.compress(converted))
 

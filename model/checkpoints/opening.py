@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from pallasite.model.checkpoints.gguf.finding import HubFiles, find_gguf
+from pallasite.model.checkpoints.gguf.finding import find_gguf
 from pallasite.model.checkpoints.hub import find_folder
 from pallasite.model.checkpoints.overrides import NO_OVERRIDES, Overrides
 from pallasite.model.checkpoints.saved import Origin
@@ -34,7 +34,7 @@ def open_files(
 
         gguf = GgufFiles(found, weights)
         location, folder, snapshot = gguf.paths[0], gguf.folder, GgufSnapshot(gguf)
-        commit = found.commit if isinstance(found, HubFiles) else None
+        commit = gguf.commit
     else:
         location = folder = find_folder(model, revision, weights, overrides.download_dir)
         snapshot = FolderSnapshot(folder, weights)

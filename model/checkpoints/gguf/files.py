@@ -16,7 +16,7 @@ from pathlib import Path
 
 from pallasite.model.checkpoints.gguf.architectures.architecture import ROTARY_TENSORS
 from pallasite.model.checkpoints.gguf.architectures.by_name import ARCHITECTURES
-from pallasite.model.checkpoints.gguf.finding import HubFiles
+from pallasite.model.checkpoints.gguf.finding import HubFiles, LocalFiles
 from pallasite.model.checkpoints.gguf.header import TensorEntry, read_header
 from pallasite.model.checkpoints.gguf.metadata import Metadata
 from pallasite.model.checkpoints.gguf.vocabulary import Vocabulary
@@ -32,13 +32,13 @@ NOTABLE_GROWTH = 1.1  # of a type's bytes in memory over those in the file
 class GgufFiles:
     """The small files are written to a temporary `folder`, which lasts as long as this object."""
 
-    def __init__(self, found: Sequence[Path] | HubFiles, weights: bool = True) -> None:
+    def __init__(self, found: LocalFiles | HubFiles, weights: bool = True) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="pallasite-gguf-"))
         weakref.finalize(self, _remove, self.folder, os.getpid())
         self.has_weights = weights or not isinstance(found, HubFiles)
         if isinstance(found, HubFiles):
             found = found.download() if weights else found.download_headers(self.folder)
-        self.paths = list(found)
+        self.paths, self.commit = found.paths, found.commit
         self.metadata = metadata = _read_parts(self.paths)
         if metadata.architecture not in ARCHITECTURES:
             metadata.refuse("general.architecture", f"Pallasite runs {', '.join(ARCHITECTURES)}")

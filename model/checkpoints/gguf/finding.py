@@ -17,27 +17,31 @@ SIDE_FILES = re.compile(r"mmproj|imatrix|(^|/)(mtp-|\._)", re.IGNORECASE)  # the
 HEADER_SAMPLE_BYTES = 2**25  # twice the header of the largest vocabulary in use
 
 
+class LocalFiles(NamedTuple):
+    paths: list[Path]  # in the order of the parts
+    commit: str | None = None  # if they come from the hub
+
+
 class HubFiles(NamedTuple):
     """Files that have been chosen in a repository, but not fetched."""
 
     repo: str
+    revision: str | None  # as it was asked for, so that the cache notes which commit that is
     commit: str
     sizes: dict[str, int]  # by name, in the order of the parts
     cache_dir: str | None
 
-    def download(self) -> list[Path]:
+    def download(self) -> LocalFiles:
         from huggingface_hub import snapshot_download
 
-        with explained_failures(self.repo, self.commit):
+        patterns = [glob.escape(name) for name in self.sizes]
+        with explained_failures(self.repo, self.revision):
             folder = snapshot_download(
-                self.repo,
-                revision=self.commit,
-                cache_dir=self.cache_dir,
-                allow_patterns=[*map(glob.escape, self.sizes)],
+                self.repo, revision=self.revision, cache_dir=self.cache_dir, allow_patterns=patterns
             )
-        return [Path(folder, name) for name in self.sizes]
+        return LocalFiles([Path(folder, name) for name in self.sizes], Path(folder).name)
 
-    def download_headers(self, folder: Path) -> list[Path]:
+    def download_headers(self, folder: Path) -> LocalFiles:
         """Each copy has its file's length, but a hole where most of the weights would be."""
         from huggingface_hub import HfFileSystem
 
@@ -46,12 +50,12 @@ class HubFiles(NamedTuple):
             with explained_failures(self.repo, self.commit), path.open("wb") as file:
                 file.write(HfFileSystem().cat_file(f"{self.repo}@{self.commit}/{name}", 0, HEADER_SAMPLE_BYTES))
                 file.truncate(size)
-        return paths
+        return LocalFiles(paths, self.commit)
 
 
 def find_gguf(
     model: str | os.PathLike[str], revision: str | None, cache_dir: str | None
-) -> list[Path] | HubFiles | None:
+) -> LocalFiles | HubFiles | None:
     """None if the name is not that of a GGUF model."""
     name, tag = os.fspath(model), None
     if ":" in name and not os.path.exists(os.path.expanduser(name)) and "://" not in name:
@@ -66,7 +70,7 @@ def find_gguf(
     paths = _in_folder(path, tag) if path.is_dir() else _with_other_parts(path)
     if paths and revision:
         raise CheckpointError(f"revision={revision!r} is for hub ids, but {path} is on this machine; leave it out")
-    return paths
+    return LocalFiles(paths) if paths else None
 
 
 def _in_folder(folder: Path, tag: str | None) -> list[Path] | None:
@@ -86,7 +90,7 @@ def _with_other_parts(path: Path) -> list[Path] | None:
 
 def _in_repository(
     repo: str, tag: str | None, revision: str | None, cache_dir: str | None
-) -> list[Path] | HubFiles | None:
+) -> LocalFiles | HubFiles | None:
     from huggingface_hub import HfApi
 
     if folder := _cached_snapshot(repo, revision, cache_dir):
@@ -95,7 +99,7 @@ def _in_repository(
         cached = _matching(_first_parts(_gguf_names(folder)), tag or DEFAULT_TAG)
         paths = [folder / name for first in cached for name in _part_names(first)]
         if len(cached) == 1 and all(path.exists() for path in paths):
-            return paths
+            return LocalFiles(paths, folder.name)
     with explained_failures(repo, revision):
         listing = HfApi().model_info(repo, revision=revision, files_metadata=True)
     sizes = {file.rfilename: file.size or 0 for file in listing.siblings or []}
@@ -104,7 +108,7 @@ def _in_repository(
     names = _choose(repo, sizes, tag)
     if missing := [name for name in names if name not in sizes]:
         raise CheckpointError(f"{repo} lacks the part {missing[0]}; choose another quantization")
-    return HubFiles(repo, str(listing.sha), {name: sizes[name] for name in names}, cache_dir)
+    return HubFiles(repo, revision, str(listing.sha), {name: sizes[name] for name in names}, cache_dir)
 
 
 def _cached_snapshot(repo: str, revision: str | None, cache_dir: str | None) -> Path | None:
