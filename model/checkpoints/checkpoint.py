@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pallasite.model.checkpoints.stored import Stored, join_outputs, stack_experts
+from pallasite.model.checkpoints.stored import Stored, join_outputs, stack_experts, take_outputs
 from pallasite.model.checkpoints.unread import report_unread
 from pallasite.model.config import ModelConfig
 from pallasite.model.errors import CheckpointError
@@ -20,7 +20,7 @@ COMPARED_ROWS = 1024  # at a time, so that comparing two tables holds neither
 
 
 class Checkpoint:
-    """Any matrix may be quantized, so rows are chosen with `Matrix.map_rows`, and columns never."""
+    """Any matrix may be quantized, so rows are chosen with `take_outputs`, and columns never."""
 
     def __init__(self, location: Path, tensors: Sequence[Stored], family: Family, config: ModelConfig) -> None:
         self._layers = config.layers
@@ -39,7 +39,7 @@ class Checkpoint:
         tensor = self._as_stored(name, rows.sizes, inputs)
         if inputs is None:
             return Matrix.of(tensor.values[..., rows.order])
-        return tensor.map_rows(lambda array: array.take(rows.order, axis=-2))
+        return take_outputs(tensor, rows.order)
 
     def _as_stored(self, name: Name, outputs: tuple[int, ...], inputs: int | None) -> Matrix:
         if name.experts:

@@ -4,9 +4,11 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
+from jaxtyping import Int
 
 from pallasite.model.errors import CheckpointError
 from pallasite.model.formats import assembly
@@ -49,6 +51,19 @@ def join_outputs(parts: Sequence[Matrix]) -> Matrix:
     if not any(part.format.is_quantized for part in parts) and len({part.format for part in parts}) > 1:
         parts = [Matrix.of(part.values.astype(np.float32)) for part in parts]
     return assembly.fuse(parts)
+
+
+def take_outputs(matrix: Matrix, order: Int[np.ndarray, "outputs"]) -> Matrix:
+    """These outputs in this order, also where they lie in parts of several formats."""
+    parts = assembly.parts_of(matrix)
+    starts = np.cumsum([0, *(part.matrix.shape[-2] for part in parts)])
+    owners = np.searchsorted(starts, order, side="right") - 1
+    taken = []
+    for places in np.split(np.arange(len(order)), np.flatnonzero(np.diff(owners)) + 1):
+        owner = owners[places[0]]
+        take = partial(np.take, indices=order[places] - starts[owner], axis=-2)
+        taken.append(replace(parts[owner], matrix=parts[owner].matrix.map_rows(take)))
+    return assembly.of_parts(taken)
 
 
 def stack_experts(count: int, read_expert: Callable[[int], Matrix]) -> Matrix:

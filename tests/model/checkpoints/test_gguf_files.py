@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 from pallasite import LLM, SamplingParams
 from pallasite.model.checkpoints.gguf.rearranging import with_input_heads
 from pallasite.model.checkpoints.loading import Blueprint
-from pallasite.model.checkpoints.stored import Stored
+from pallasite.model.checkpoints.stored import Stored, join_outputs, take_outputs
 from pallasite.model.errors import CheckpointError, OptionError
 from pallasite.model.formats.gguf_blocks import matrix_from_blocks
 from pallasite.model.weights import Name
@@ -238,3 +238,11 @@ def test_heads_of_quantized_inputs_move_without_rounding(type, head_size):
     moved = with_input_heads(Stored("w", "w", (3, 512), matrix.format, lambda: matrix, type), order, head_size).read()
     expected = gguf.dequantize(data, TYPES[type]).reshape(3, -1, head_size)[:, order].reshape(3, -1)
     np.testing.assert_allclose(moved.dequantize(np.float32), expected, rtol=1e-6)
+
+
+def test_rows_are_reordered_across_parts_of_several_types():
+    weights, types = np.random.RandomState(0).randn(3, 4, 32).astype(np.float32), [TYPES.Q4_0, TYPES.F16, TYPES.Q8_0]
+    data = [gguf.quantize(part, type).view(np.uint8) for part, type in zip(weights, types, strict=True)]
+    fused = join_outputs([matrix_from_blocks(part, type.name) for part, type in zip(data, types, strict=True)])
+    order = np.array([0, 2, *range(4, 12), 1, 3])
+    np.testing.assert_array_equal(take_outputs(fused, order).dequantize("float32"), fused.dequantize("float32")[order])

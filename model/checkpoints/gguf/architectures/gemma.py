@@ -9,7 +9,7 @@ from pallasite.model.checkpoints.gguf.architectures.architecture import (
     vector,
 )
 from pallasite.model.checkpoints.gguf.metadata import Metadata
-from pallasite.model.checkpoints.gguf.rearranging import fuse_experts, lower_norms
+from pallasite.model.checkpoints.gguf.rearranging import Config, Tensors, fuse_experts, lower_norms
 
 UNTURNED = 1e20  # a frequency with a larger divisor stands for a pair that has no position
 
@@ -74,6 +74,14 @@ def _query_scalar(metadata: Metadata, layers_of_27b: int) -> int:
     return metadata.size("attention.key_length")
 
 
+def _drop_borrowed(tensors: Tensors, config: Config) -> None:
+    """Layers that borrow another's cache never use their own keys and values, which some files keep."""
+    count = config["num_hidden_layers"]
+    for layer in range(max(0, count - config["num_kv_shared_layers"]), count):
+        for module in ("attn_k", "attn_v", "attn_k_norm"):
+            tensors.pop(f"blk.{layer}.{module}.weight", None)
+
+
 LAYER_NAMES = llama.LAYER_NAMES | {"ffn_norm": "pre_feedforward_layernorm"}
 GEMMA2 = Architecture(read_gemma2, llama.TOP_NAMES, LAYER_NAMES, steps=(lower_norms,))
 GEMMA3 = Architecture(read_gemma3, llama.TOP_NAMES, LAYER_NAMES, steps=(lower_norms,))
@@ -100,5 +108,5 @@ GEMMA4 = Architecture(
         "ffn_gate_up_exps.weight": "experts.gate_up_proj",
         "ffn_down_exps.weight": "experts.down_proj",
     },
-    steps=(fuse_experts,),
+    steps=(fuse_experts, _drop_borrowed),
 )
