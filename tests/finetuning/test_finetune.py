@@ -150,18 +150,7 @@ def test_a_mistake_is_refused_and_leaves_no_folder(tiny_folder, tmp_path, change
 
 @pytest.mark.slow
 def test_the_command_resumes_a_quantized_run_after_a_kill(tiny_folder, tmp_path):
-    flags = [
-        "--quantization",
-        "int4",
-        "--epochs",
-        "40",
-        "--batch-size",
-        "4",
-        "--rank",
-        "2",
-        "--checkpoint-seconds",
-        "0",
-    ]
+    flags = ["--quantization=int4", "--epochs=40", "--batch-size=4", "--rank=2", "--checkpoint-seconds=0"]
     arguments = [sys.executable, "-m", "pallasite", "finetune", tiny_folder, "-o", tmp_path / "adapter", *flags]
     arguments += ["--data", write_data(tmp_path / "train.jsonl")]
     with subprocess.Popen(arguments) as process:

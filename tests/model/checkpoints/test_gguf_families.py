@@ -37,5 +37,3 @@ def test_converted_file_has_the_config_and_every_weight_of_its_original(name, tm
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         converted.source.check_all_read(asked, len(converted.config.layers))
-
-
