@@ -176,7 +176,10 @@ class Deployment:
         def loaded(stage: Footprint) -> Any:
             stats = {"bytes_limit": self.memory_bytes, "bytes_in_use": stage.weight_bytes}
             device = SimpleNamespace(platform=self.device.platform, memory_stats=lambda: stats)
-            return SimpleNamespace(devices=SimpleNamespace(local={0: device}), decoder=SimpleNamespace(span=stage.span))
+            span = stage.span or range(len(self.whole.config.layers))
+            pool_layout = self.whole.config.pool_layout(span, self.options.tensor_parallel_size)
+            decoder = SimpleNamespace(span=span, pool_layout=pool_layout)
+            return SimpleNamespace(devices=SimpleNamespace(local={0: device}), decoder=decoder)
 
         whole = self.whole
         ops = replace(whole.ops, axis=TensorAxis(self.options.tensor_parallel_size))
