@@ -23,13 +23,13 @@ class Driver:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._inbox: deque[CompletionUpdate] = deque()
+        self._inbox: deque[CompletionUpdate] = deque()  # the engine's OutputProcessor posts here
         self._unfinished: set[Completion] = set()
         self._has_pending_aborts = False
 
     @property
     def num_unfinished(self) -> int:
-        """Of sequences."""
+        """How many sequences of its requests still run or wait."""
         return len(self._unfinished)
 
     @property

@@ -35,12 +35,14 @@ class Loop:
     def step(self) -> list[SequenceUpdate]:
         updates = []
 
-        waiting_features = [each for each in self.features if each.waits_before_planning(self.scheduler.running)]
-        if waiting_features:
+        wishes_to_wait = [feature.waits_before_planning(self.scheduler.running) for feature in self.features]
+        drains_the_queue = any(wishes_to_wait)
+        if drains_the_queue:
             updates += self._collect()
         for feature in self.features:
             feature.before_planning()
-        plan = self.scheduler.plan(pipelined=not waiting_features)
+        # With nothing queued, no sequence gains by resting while the others fill the pipeline's stages.
+        plan = self.scheduler.plan(pipelined=not drains_the_queue)
         step = Step(plan)
         features = [feature for feature in self.features if feature.takes_part_in(plan)]
 

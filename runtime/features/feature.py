@@ -16,6 +16,7 @@ class Feature:
     """
 
     def waits_before_planning(self, running: list[Sequence]) -> bool:
+        """Asked of every feature once a step, so a feature may decide here what it will do in that step."""
         return False
 
     def before_planning(self) -> None:
