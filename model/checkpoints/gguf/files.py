@@ -142,7 +142,7 @@ def _stored(entry: TensorEntry) -> Stored:
 def _sample(entry: TensorEntry) -> bytes:
     size = min(SAMPLE_BYTES, entry.nbytes)
     middle = entry._replace(start=entry.start + (entry.nbytes - size) // 2, nbytes=size, shape=(size,))
-    return hashlib.sha256(middle.read()).digest()
+    return hashlib.sha256(middle.read().tobytes()).digest()
 
 
 def _remove(folder: Path, owner: int) -> None:

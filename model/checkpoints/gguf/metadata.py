@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 from pallasite.model.errors import CheckpointError
 
@@ -40,7 +40,7 @@ class Metadata:
         value = self.find(key)
         if value is not None and not isinstance(value, (int, float) if isinstance(default, float) else type(default)):
             self.refuse(key, f"it must be of type {type(default).__name__}")
-        return default if value is None else value
+        return default if value is None else cast(T, value)
 
     def size(self, key: str, default: int | None = None) -> int:
         value = default if self.find(key) is None else self.find(key)

@@ -130,8 +130,9 @@ class Vocabulary:
         }
 
     def _sentencepiece_model(self) -> bytes:
-        from sentencepiece import sentencepiece_model_pb2 as schema
+        from sentencepiece import sentencepiece_model_pb2
 
+        schema: Any = sentencepiece_model_pb2  # its classes are made as it is imported
         scores = self._metadata.items("tokenizer.ggml.scores", float, len(self._metadata.find("tokenizer.ggml.tokens")))
         if len({score for score, kind in zip(scores, self._kinds, strict=False) if kind == Kind.NORMAL}) == 1:
             scores = [-id for id in range(len(scores))]  # converted from tokenizer.json, where early ids merge first
@@ -177,7 +178,8 @@ class Vocabulary:
         return self._tokens.index("<unk>") if "<unk>" in self._tokens else self._ids.get("unk_token", 0)
 
     def _templates(self) -> dict[str, str]:
-        keys = {name: f"tokenizer.chat_template.{name}" for name in self._metadata.get("tokenizer.chat_templates", [])}
+        names = self._metadata.get("tokenizer.chat_templates", list[str]())
+        keys = {name: f"tokenizer.chat_template.{name}" for name in names}
         keys["default"] = "tokenizer.chat_template"
         return {name: source for name, key in sorted(keys.items()) if (source := self._metadata.get(key, ""))}
 

@@ -27,7 +27,8 @@ def read_lfm2(metadata: Metadata) -> Settings:
 
 
 def read_granite_hybrid(metadata: Metadata) -> Settings:
-    config = llama.read_granite(metadata, "granitemoehybrid") | {"num_local_experts": 0}
+    config = llama.read_granite(metadata, "granitemoehybrid")
+    config["num_local_experts"] = 0
     config |= sizes(metadata, shared_intermediate_size="expert_shared_feed_forward_length")
     config["layer_types"] = ["attention" if has else "mamba" for has in metadata.layers_with("attn_q")]
     # The converter borrows this key to say whether there are positions at all.

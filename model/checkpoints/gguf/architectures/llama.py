@@ -42,7 +42,8 @@ def read_experts(metadata: Metadata, count: str = "num_experts") -> Settings:
 
 def read_llama(metadata: Metadata, model_type: str = "llama") -> Settings:
     """The converter writes Mistral and Mixtral as Llama too, with no window."""
-    config = read_shared(metadata, model_type) | {"rope_parameters": scaled_rope(metadata)}
+    config = read_shared(metadata, model_type)
+    config["rope_parameters"] = scaled_rope(metadata)
     if metadata.size("rope.dimension_count", config["head_dim"]) != config["head_dim"]:
         metadata.refuse("rope.dimension_count", f"it must be the size of a head, {config['head_dim']}")
     if model_type == "llama" and metadata.get("expert_count", 0):
@@ -106,7 +107,8 @@ def read_olmo2(metadata: Metadata) -> Settings:
 
 
 def read_phi3(metadata: Metadata) -> Settings:
-    config = read_shared(metadata, "phi3") | {"sliding_window": metadata.get("attention.sliding_window", 0) or None}
+    config = read_shared(metadata, "phi3")
+    config["sliding_window"] = metadata.get("attention.sliding_window", 0) or None
     rope = config["rope_parameters"]
     rope["partial_rotary_factor"] = metadata.size("rope.dimension_count", config["head_dim"]) / config["head_dim"]
     if "rope_factors_long.weight" in metadata.tensors:
