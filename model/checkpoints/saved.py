@@ -23,7 +23,7 @@ from pallasite.model.formats.matrix import Matrix, MixedMatrix, Part
 from pallasite.model.weights import Name, WeightFormats
 
 MANIFEST, WEIGHTS = "pallasite.json", "weights"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which added other tools' formats, and matrices in parts
 FIXED_FILES = ("config.json", *VOCABULARY_FILES)  # the weights fit only these; other small files may be edited
 
 

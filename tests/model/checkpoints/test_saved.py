@@ -128,7 +128,7 @@ def test_a_damaged_file_is_refused_by_name(name, damage, copy):
 
 def test_a_newer_format_is_refused_with_the_way_out(copy):
     tiny.edit_json(copy / "pallasite.json", format_version=saved.FORMAT_VERSION + 1)
-    with pytest.raises(CheckpointError, match=r"pallasite\.json has format version 2.*upgrade"):
+    with pytest.raises(CheckpointError, match=r"pallasite\.json has format version 3.*upgrade"):
         LLM(copy)
 
 
