@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 WINDOW = 512
 USED_OPTIONS = (
-    *("dtype", "quantization", "kv_cache_dtype", "kernels", "load_format", "revision"),
+    *("dtype", "quantization", "fp8_activations", "kv_cache_dtype", "kernels", "load_format", "revision"),
     *("max_model_len", "max_num_batched_tokens", "gpu_memory_utilization"),
 )
 
@@ -66,7 +66,7 @@ def evaluate(
         raise OptionError(
             f"{model} and {original.files.location} have different tokens; name its original with --against"
         )
-    plain = dataclasses.replace(options, quantization=None, kv_cache_dtype="auto")
+    plain = dataclasses.replace(options, quantization=None, fp8_activations=False, kv_cache_dtype="auto")
     predictors = _predictor(blueprint, options, length), _predictor(original, plain, length) if original else None
     with progress_bar("Scoring") as progress:
         quality = evaluation.evaluate(*predictors, ids, progress)
@@ -85,11 +85,14 @@ def _original_of(blueprint: "Blueprint", options: EngineOptions) -> "Blueprint |
 
 def _predictor(blueprint: "Blueprint", options: EngineOptions, length: int) -> "Predictor":
     from pallasite.evaluation import Predictor
+    from pallasite.runtime.startup import with_fp8_activations
     from pallasite.sharding.mesh import DeviceGroup
 
     with progress_bar("Loading") as progress:
         settings = options.dtype, options.quantization, options.kv_cache_dtype, options.kernels
         model = blueprint.load([DeviceGroup.first()], *settings, progress)
+    if options.fp8_activations:
+        model = with_fp8_activations(model)
     return Predictor(model, length, options.max_num_batched_tokens or WINDOW)
 
 
