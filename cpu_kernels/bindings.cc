@@ -3,6 +3,7 @@
 #include "bindings.h"
 
 #include "attention_bindings.h"
+#include "delta_rule_bindings.h"
 #include "latent_bindings.h"
 #include "mamba_bindings.h"
 #include "matmul_bindings.h"

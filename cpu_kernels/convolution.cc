@@ -42,12 +42,14 @@ void convolve_block(const Convolution& c, const StateBatch& batch, int64_t seque
       const int64_t left = width - at;
       Floats sum = c.bias ? load_first(c.bias + first_channel + at, left) : Floats{};
       for (int64_t tap = 0; tap < c.taps; tap++) {
-        sum = fma(load_first(weights + tap * kBlock + at, left), load_first(input(token - earlier + tap) + at, left), sum);
+        sum = fma(load_first(weights + tap * kBlock + at, left), load_first(input(token - earlier + tap) + at, left),
+                  sum);
       }
       store_first(c.y + token * c.channels + first_channel + at, c.silu ? sum * sigmoid(sum) : sum, left);
     }
     if (const int32_t slot = batch.token_slots[token]; slot != kNoSlot) {
-      for (int64_t row = 0; row < earlier; row++) std::copy_n(input(token + 1 - earlier + row), width, slot_row(slot, row));
+      for (int64_t row = 0; row < earlier; row++)
+        std::copy_n(input(token + 1 - earlier + row), width, slot_row(slot, row));
     }
   }
 }

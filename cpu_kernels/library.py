@@ -19,6 +19,7 @@ KERNELS = (
     "latent_attention",
     "mamba",
     "convolve",
+    "delta_rule",
     "allocate",
 )
 

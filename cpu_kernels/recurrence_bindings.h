@@ -17,8 +17,9 @@ StateBatch state_batch(const Any& query_starts, const Any& start_slots, const An
 // `slots` aliases the last argument.
 ffi::Error run_convolve(Any x, Any weights, Any bias, Any query_starts, Any start_slots, Any token_slots, Any, Out y,
                         Out slots, bool silu) {
-  const Convolution convolution{size(*slots, 2),   size(*slots, 1) + 1, data<float>(x),      size(x, 1), data<float>(weights),
-                                data<float>(bias), silu,                data<float>(*slots), data<float>(*y)};
+  const Convolution convolution{size(*slots, 2),      size(*slots, 1) + 1, data<float>(x), size(x, 1),
+                                data<float>(weights), data<float>(bias),   silu,           data<float>(*slots),
+                                data<float>(*y)};
   convolve(convolution, state_batch(query_starts, start_slots, token_slots));
   return ffi::Error::Success();
 }

@@ -45,7 +45,7 @@ class WeightFormats:
         return sorted({self.of(Name("head", None)).name, self.of(Name("qkv", 0)).name})
 
     def of(self, name: Name) -> WeightFormat:
-        if not self.quantization or name.block in ("positions", "router", *UNPACKED_BLOCKS):
+        if not self.quantization or name.block in ("positions", "router", "delta_gates", *UNPACKED_BLOCKS):
             return FORMATS[self.dtype]
         format = FORMATS[self.quantization]
         # Errors in the embedding and the head reach the logits undamped, so they keep 8 bits.

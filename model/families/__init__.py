@@ -14,6 +14,7 @@ from pallasite.model.families import (
     olmo,
     phi3,
     qwen,
+    qwen3_5,
     smollm3,
 )
 from pallasite.model.families.checkpoint_config import CheckpointConfig
@@ -41,7 +42,12 @@ FAMILIES = {
     "phi3": phi3.PHI3,
     "qwen2": qwen.QWEN2,
     "qwen3": qwen.QWEN3,
+    "qwen3_5": qwen3_5.MULTIMODAL_QWEN3_5,
+    "qwen3_5_moe": qwen3_5.MULTIMODAL_QWEN3_5_MOE,
+    "qwen3_5_moe_text": qwen3_5.QWEN3_5_MOE,
+    "qwen3_5_text": qwen3_5.QWEN3_5,
     "qwen3_moe": qwen.QWEN3_MOE,
+    "qwen3_next": qwen3_5.QWEN3_NEXT,
     "smollm3": smollm3.SMOLLM3,
 }
 OTHER_HEADS = ("Classification", "QuestionAnswering", "RewardModel")

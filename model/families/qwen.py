@@ -7,6 +7,7 @@ from pallasite.model.families import llama
 from pallasite.model.families.checkpoint_config import CheckpointConfig
 from pallasite.model.families.edits import map_attention, with_head_norms
 from pallasite.model.families.family import read_experts
+from pallasite.model.layers.experts import ExpertsConfig
 
 
 def read_qwen2(settings: CheckpointConfig) -> ModelConfig:
@@ -24,13 +25,18 @@ def read_qwen3_moe(settings: CheckpointConfig) -> ModelConfig:
     config = _read_shared(settings, first_windowed=0)
     expert_width = settings.size("moe_intermediate_size", 768)
     experts = read_experts(settings, expert_width, renormalized=settings.get("norm_topk_prob", False))
+    return with_head_norms(with_experts(settings, config, experts))
+
+
+def with_experts(settings: CheckpointConfig, config: ModelConfig, experts: ExpertsConfig) -> ModelConfig:
+    """In every layer that config.json does not keep dense."""
     step = settings.size("decoder_sparse_step", 1)
     dense: list[int] = settings.get("mlp_only_layers", [])
     layers = tuple(
         layer if index in dense or (index + 1) % step else replace(layer, feed_forward=experts)
         for index, layer in enumerate(config.layers)
     )
-    return with_head_norms(replace(config, layers=layers))
+    return replace(config, layers=layers)
 
 
 def _read_shared(settings: CheckpointConfig, first_windowed: int) -> ModelConfig:

@@ -10,7 +10,7 @@ from pallasite.model.layers.cache import FixedState
 from pallasite.model.ops.batch import FlatBatch
 from pallasite.model.ops.checks.comparing import host_device, row_error
 from pallasite.model.ops.reference import Ops
-from pallasite.model.ops.state_types import NO_SLOT, StateSlots
+from pallasite.model.ops.state_types import NO_SLOT, DeltaRuleSpec, DeltaRuleWeights, StateSlots
 
 CHUNK_LENGTHS = (5, 1, 2, 19, 1, 1)
 
@@ -76,3 +76,20 @@ def convolution_error(ops: Ops, channels: int = 530, taps: int = 4, bias: bool =
         return ops.convolve(jax.numpy.asarray(x), weights, shift, silu, states, batch)
 
     return state_op_error(ops, run, FixedState((taps - 1, channels)), state_batch(CHUNK_LENGTHS, len(x)))
+
+
+def delta_rule_error(ops: Ops, spec: DeltaRuleSpec) -> float:
+    rng = np.random.default_rng(spec.channels)
+
+    def normal(*shape: int) -> np.ndarray:
+        return rng.normal(0, 1, shape).astype(np.float32)
+
+    qkv, qkvz = normal(32, spec.channels), normal(32, spec.channels + spec.value_width)
+    gates = normal(32, 2 * spec.value_heads)
+    weights = DeltaRuleWeights(normal(spec.value_heads) - 2, normal(spec.value_heads), normal(spec.value_size))
+    inputs = (qkv, qkvz, gates, weights)
+
+    def run(ops: Ops, states: StateSlots, batch: FlatBatch) -> tuple[jax.Array, StateSlots]:
+        return ops.delta_rule(*jax.tree.map(jax.numpy.asarray, inputs), states, batch, spec)
+
+    return state_op_error(ops, run, FixedState((1, 1), spec.state_shape), state_batch(CHUNK_LENGTHS, len(qkv)))

@@ -16,7 +16,7 @@ from pallasite.model.ops.cpu import attention, latent_attention, mamba, products
 from pallasite.model.ops.latent_types import LatentInputs, LatentSpec
 from pallasite.model.ops.mamba_types import MambaSpec, MambaWeights
 from pallasite.model.ops.reference import Activation, Ops
-from pallasite.model.ops.state_types import StateSlots
+from pallasite.model.ops.state_types import DeltaRuleSpec, DeltaRuleWeights, StateSlots
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,6 +138,29 @@ class CpuOps(Ops):
     ) -> tuple[Float[Array, "tokens channels"], StateSlots]:
         y, slots = recurrence.convolve(self.library, x, weights, bias, silu, states.convolution, _state_batch(batch))
         return y, states._replace(convolution=slots)
+
+    def delta_rule(
+        self,
+        qkv: Float[Array, "tokens channels"],
+        qkvz: Float[Array, "tokens columns"],
+        gates: Float[Array, "tokens 2*heads"],
+        weights: DeltaRuleWeights,
+        states: StateSlots,
+        batch: FlatBatch,
+        spec: DeltaRuleSpec,
+    ) -> tuple[Float[Array, "tokens heads*value"], StateSlots]:
+        assert states.recurrence is not None
+        y, slots = recurrence.call_with_slots(
+            self.library,
+            "delta_rule",
+            [qkv, qkvz, gates, *weights],
+            _state_batch(batch),
+            states.recurrence,
+            spec.value_width,
+            key_heads=np.int32(spec.key_heads),
+            eps=np.float32(spec.eps),
+        )
+        return y, states._replace(recurrence=slots)
 
     def mamba(
         self,

@@ -13,9 +13,12 @@ from pallasite.model.ops.gpu.kernel_set import KernelSet
 from pallasite.model.ops.mamba_types import MambaSpec, MambaWeights
 from pallasite.model.ops.reference import Activation, Ops
 from pallasite.model.ops.reference.latent_attention import AbsorbedQueries
-from pallasite.model.ops.state_types import StateSlots
+from pallasite.model.ops.state_types import UNIT_LENGTH_EPS, DeltaRuleSpec, DeltaRuleWeights, StateSlots
 from pallasite.pallas_kernels.tiles import GENERATIONS, Generation, Target
+from pallasite.pallas_kernels.triton import delta_rule, recurrence
 from pallasite.pallas_kernels.triton import norm as triton_norm
+
+MOST_TOKENS_CONVOLVED_IN_TURN = 256  # the kernel walks through a sequence; XLA takes a long chunk's tokens all at once
 
 
 @dataclass(frozen=True)
@@ -159,3 +162,47 @@ class GpuOps(Ops):
         if not self.attention_backends:
             return super().mamba(convolved, projected, weights, states, batch, spec)
         return mamba.mamba(self._target, convolved, projected, weights, states, batch, spec)
+
+    def convolve(
+        self,
+        x: Float[Array, "tokens columns"],
+        weights: Float[Array, "channels*taps"],
+        bias: Float[Array, "channels"] | None,
+        silu: bool,
+        states: StateSlots,
+        batch: FlatBatch,
+    ) -> tuple[Float[Array, "tokens channels"], StateSlots]:
+        if not self.attention_backends or len(x) > MOST_TOKENS_CONVOLVED_IN_TURN:
+            return super().convolve(x, weights, bias, silu, states, batch)
+        y, slots = recurrence.convolve(
+            x, weights, bias, states.convolution, _state_batch(batch), silu=silu, target=self._target
+        )
+        return y, states._replace(convolution=slots)
+
+    def delta_rule(
+        self,
+        qkv: Float[Array, "tokens channels"],
+        qkvz: Float[Array, "tokens columns"],
+        gates: Float[Array, "tokens 2*heads"],
+        weights: DeltaRuleWeights,
+        states: StateSlots,
+        batch: FlatBatch,
+        spec: DeltaRuleSpec,
+    ) -> tuple[Float[Array, "tokens heads*value"], StateSlots]:
+        if not self.attention_backends:
+            return super().delta_rule(qkv, qkvz, gates, weights, states, batch, spec)
+        y, slots = delta_rule.delta_rule(
+            delta_rule.DeltaInputs(qkv, qkvz, gates, *weights),
+            states.recurrence,
+            _state_batch(batch),
+            key_heads=spec.key_heads,
+            unit_eps=UNIT_LENGTH_EPS,
+            norm_eps=spec.eps,
+            dtype=self.dtype,
+            target=self._target,
+        )
+        return y, states._replace(recurrence=slots)
+
+
+def _state_batch(batch: FlatBatch) -> recurrence.StateBatch:
+    return recurrence.StateBatch(batch.query_starts, batch.start_slots, batch.token_slots)

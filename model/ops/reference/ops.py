@@ -13,12 +13,12 @@ from pallasite.model.ops.attention_types import AttentionSpec, KVPages, KVShape,
 from pallasite.model.ops.batch import Batch, ExpertBatch, FlatBatch
 from pallasite.model.ops.latent_types import LatentInputs, LatentSpec
 from pallasite.model.ops.mamba_types import MambaSpec, MambaWeights
-from pallasite.model.ops.reference import attention, latent_attention, mamba, products, recurrence, rowwise
+from pallasite.model.ops.reference import attention, delta_rule, latent_attention, mamba, products, recurrence, rowwise
 from pallasite.model.ops.reference.latent_attention import AbsorbedQueries
 from pallasite.model.ops.reference.pages import new_pages
 from pallasite.model.ops.reference.products import total
 from pallasite.model.ops.reference.rowwise import Activation
-from pallasite.model.ops.state_types import StateSlots
+from pallasite.model.ops.state_types import DeltaRuleSpec, DeltaRuleWeights, StateSlots
 from pallasite.sharding.collectives import TensorAxis
 
 
@@ -200,6 +200,23 @@ class Ops:
     ) -> tuple[Float[Array, "tokens inner"], StateSlots]:
         """Mamba-2's recurrence, gated. The gates are the first columns of `projected`, and the steps its last."""
         return self._recur(partial(mamba.step, weights, spec), mamba.MambaRow(convolved, projected), states, batch)
+
+    def delta_rule(
+        self,
+        qkv: Float[Array, "tokens channels"],
+        qkvz: Float[Array, "tokens columns"],
+        gates: Float[Array, "tokens 2*heads"],
+        weights: DeltaRuleWeights,
+        states: StateSlots,
+        batch: FlatBatch,
+        spec: DeltaRuleSpec,
+    ) -> tuple[Float[Array, "tokens heads*value"], StateSlots]:
+        """The gated delta rule on `qkv`, and the norm of each head's answer, times the silu of the z in `qkvz`.
+
+        `gates` is each head's strength, then each head's step, before their functions.
+        """
+        answers, states = self._recur(delta_rule.step, delta_rule.rows_of(qkv, gates, weights, spec), states, batch)
+        return delta_rule.gated_norm(answers, qkvz, weights, spec).astype(self.dtype), states
 
     def _recur(
         self, step: recurrence.Recurrence, rows: Any, states: StateSlots, batch: FlatBatch

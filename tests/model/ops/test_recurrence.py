@@ -8,10 +8,17 @@ from scipy import special
 
 from pallasite.cpu_kernels import library
 from pallasite.model.layers.cache import FixedState
-from pallasite.model.ops.checks.recurrence import CHUNK_LENGTHS, convolution_error, random_states, state_batch
+from pallasite.model.ops.checks.recurrence import (
+    CHUNK_LENGTHS,
+    convolution_error,
+    delta_rule_error,
+    random_states,
+    state_batch,
+)
 from pallasite.model.ops.cpu import CpuOps
 from pallasite.model.ops.dense import DenseOps
 from pallasite.model.ops.reference import Ops
+from pallasite.model.ops.state_types import DeltaRuleSpec
 
 BUILDS = {name: CpuOps(library=library.load(name, 2)) for name in library.runnable_instruction_sets()}
 BATCH = state_batch(CHUNK_LENGTHS, 32)
@@ -68,3 +75,9 @@ def test_a_recurrence_goes_on_from_its_slot_and_keeps_states_where_it_is_told():
     np.testing.assert_allclose(after.recurrence, slots, atol=1e-5)
     dense, _ = DenseOps(length=16)._recur(step, x, states, BATCH)
     np.testing.assert_allclose(dense[: CHUNK_LENGTHS[0]], expected[: CHUNK_LENGTHS[0]], atol=1e-5)
+
+
+@pytest.mark.parametrize("name", BUILDS)
+def test_native_delta_rule_matches_the_reference(name):
+    """Heads of 70 values have whole strips and a part of one, in every build."""
+    assert delta_rule_error(BUILDS[name], DeltaRuleSpec(2, 6, 21, 70, eps=1e-3)) < 1e-5
