@@ -1,12 +1,15 @@
 """The model families, by the `model_type` in their config.json."""
 
 from pallasite.model.families import (
+    deepseek,
     gemma,
     gemma4,
     gpt2,
     gpt_neox,
     gpt_oss,
     granite,
+    granite_hybrid,
+    lfm2,
     llama,
     mistral,
     mistral3,
@@ -21,15 +24,20 @@ from pallasite.model.families.checkpoint_config import CheckpointConfig
 from pallasite.model.families.family import Family
 
 FAMILIES = {
+    "deepseek_v3": deepseek.DEEPSEEK_V3,
     "gemma2": gemma.GEMMA2,
     "gemma3": gemma.MULTIMODAL_GEMMA3,
     "gemma3_text": gemma.GEMMA3,
     "gemma4": gemma4.MULTIMODAL_GEMMA4,
     "gemma4_text": gemma4.GEMMA4,
+    "glm4_moe_lite": deepseek.GLM4_MOE_LITE,
     "gpt2": gpt2.GPT2,
     "gpt_neox": gpt_neox.GPT_NEOX,
     "gpt_oss": gpt_oss.GPT_OSS,
     "granite": granite.GRANITE,
+    "granitemoehybrid": granite_hybrid.GRANITE_HYBRID,
+    "lfm2": lfm2.LFM2,
+    "lfm2_moe": lfm2.LFM2_MOE,
     "llama": llama.LLAMA,
     "ministral": mistral.MISTRAL,
     "ministral3": mistral3.MINISTRAL3,

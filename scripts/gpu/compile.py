@@ -24,7 +24,9 @@ from pallasite.model.formats.catalog import format_named
 from pallasite.model.known_sizes import CONFIGS
 from pallasite.model.loaded import Model
 from pallasite.model.ops import gpu
+from pallasite.model.ops.attention_types import KVPages
 from pallasite.model.ops.choice import choose_types
+from pallasite.model.ops.state_types import StateSlots
 from pallasite.model.weights import WeightFormats
 from pallasite.plan.hardware import CARDS
 from pallasite.runtime.execution import memory
@@ -68,6 +70,11 @@ FAMILIES = [
         Case("H100", model, "16-bit", (1, 256))
         for model in ("phi-4-mini", "smollm3-3b", "olmo-3-7b", "granite-3.3-8b", "ministral-3-8b")
     ),
+    # Latent attention, short convolutions and Mamba-2.
+    Case("H100", "deepseek-v3", "fp8", (1, 2048)),
+    Case("A100", "glm-4.7-flash", "16-bit", (1, 256)),
+    Case("L4", "lfm2-1.2b", "16-bit", (1, 256)),
+    Case("H100", "granite-4.0-h-tiny", "16-bit", (1, 256)),
 ]
 
 
@@ -78,15 +85,17 @@ def compile_case(case: Case, layers: int) -> tuple[list[str], list[str]]:
         os.environ.update(absent.environment(dump))
         mesh = absent.mesh_of(absent.CARDS[case.card], case.devices)
         model = _model(case, layers, mesh.devices)
-        page = jax.eval_shape(lambda: model.new_pool(1))[0].keys
+        pool = jax.eval_shape(lambda: model.new_pool(1, state_slots=1))
+        page_bytes, slot_bytes = _largest_array_bytes(pool, KVPages), _largest_array_bytes(pool, StateSlots)
         weights, context = model.weight_bytes // case.devices, model.config.context_length
-        working, page_bytes = memory.working_bytes(model, 2048, 256, context), page.size * page.dtype.itemsize
+        working = memory.working_bytes(model, 2048, 256, context)
         pages = (
             (H100_BYTES - weights - working) // memory.page_bytes(model)
             if case.whole
             else POOL_ARRAY_BYTES // page_bytes
         )
-        programs = Programs(model, Capacity(pages, 256, 2048, context), model.config.vocab_size)
+        state_slots = POOL_ARRAY_BYTES // slot_bytes if slot_bytes else 0
+        programs = Programs(model, Capacity(pages, 256, 2048, context, state_slots), model.config.vocab_size)
         steps = {f"forward {tokens}": partial(programs.lower, Forward(tokens)) for tokens in case.buckets}
         steps["sample 1"] = partial(programs.lower, Sample(1, SamplerLevel.PLAIN))
         lines = [
@@ -95,8 +104,9 @@ def compile_case(case: Case, layers: int) -> tuple[list[str], list[str]]:
             f"{weights / 1e6:,.0f} MB of weights a device in {len(model.config.layers)} layers"
         ]
         if case.whole:
-            pool = pages * memory.page_bytes(model)
-            lines.append(f"  each device: {pool / 1e6:,.0f} MB of cache, for {pages * model.ops.page_size:,} tokens")
+            pool_bytes = pages * memory.page_bytes(model)
+            pool_tokens = pages * model.ops.page_size
+            lines.append(f"  each device: {pool_bytes / 1e6:,.0f} MB of cache, for {pool_tokens:,} tokens")
         faults = []
         for name, lower in steps.items():
             shutil.rmtree(dump, ignore_errors=True)
@@ -152,6 +162,11 @@ def _report_kernels(card: str, step: str, dump: Path, lines: list[str], faults: 
             faults.append(f"{step}: {kernel.name} spills {kernel.spilled_bytes} bytes")
         if not kernel.tensor_cores and any(word in kernel.name for word in PRODUCTS):
             faults.append(f"{step}: {kernel.name} does not use the tensor cores")
+
+
+def _largest_array_bytes(pool: list[Any], kind: type) -> int:
+    arrays = jax.tree.leaves([each for each in pool if isinstance(each, kind)])
+    return max((array.size * array.dtype.itemsize for array in arrays), default=0)
 
 
 def _model(case: Case, layers: int, devices: Any) -> Model:
