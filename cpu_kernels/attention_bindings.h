@@ -10,13 +10,13 @@ namespace {
 // The results after `out` are the pool's arrays, which alias the last arguments.
 ffi::Error run_attention(Any qkv, Any cos, Any sin, Any slopes, Any sinks, Any positions, Any token_pages,
                          Any query_starts, Any table, ffi::RemainingArgs, Out out, ffi::RemainingRets pool,
-                         int32_t format, float scale, int32_t window, float soft_cap) {
+                         int32_t format, int32_t kv_heads, int32_t head_size, int32_t value_width, float scale,
+                         int32_t scale_heads, int32_t window, float soft_cap) {
   const auto part = [&](size_t index) { return *pool.get<Any>(index).value(); };
   const auto scales = [&](size_t index) { return index < pool.size() ? data<float>(part(index)) : nullptr; };
   const Any keys = part(0), values = part(1);
-  const int64_t head_size = size(keys, 2);
   const Attention attention{size(*out, 1) / head_size,
-                            size(keys, 1),
+                            kv_heads,
                             head_size,
                             scale,
                             window,
@@ -36,12 +36,12 @@ ffi::Error run_attention(Any qkv, Any cos, Any sin, Any slopes, Any sinks, Any p
                             data<float>(sin),
                             data<float>(*out),
                             CacheType(format),
-                            size(values, 3),
+                            value_width,
                             keys.untyped_data(),
                             values.untyped_data(),
                             scales(2),
                             scales(3),
-                            pool.size() > 2 ? size(part(2), 1) : 0};
+                            scale_heads};
   if (attention.value_width > kMaxHeadSize)
     return ffi::Error::InvalidArgument("the CPU kernels take head sizes up to 512");
   if (attention.fused_heads > attention.heads) write_cache(attention);
@@ -67,7 +67,11 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(pallasite_attention, run_attention,
                                   .Ret<Any>()
                                   .RemainingRets()
                                   .Attr<int32_t>("format")
+                                  .Attr<int32_t>("kv_heads")
+                                  .Attr<int32_t>("head_size")
+                                  .Attr<int32_t>("value_width")
                                   .Attr<float>("scale")
+                                  .Attr<int32_t>("scale_heads")
                                   .Attr<int32_t>("window")
                                   .Attr<float>("soft_cap"));
 #pragma GCC visibility pop

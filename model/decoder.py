@@ -14,7 +14,6 @@ from pallasite.model.config import ModelConfig
 from pallasite.model.layers.layer import Layer, Stream
 from pallasite.model.layers.lookup import look_up
 from pallasite.model.layers.norms import Norm
-from pallasite.model.layers.page_views import shaped_like
 from pallasite.model.layers.per_layer_inputs import PerLayerEmbedding
 from pallasite.model.ops.attention_types import KVPages
 from pallasite.model.ops.batch import FlatBatch, RowBatch
@@ -84,11 +83,9 @@ class Decoder(nnx.Module):
                 cache, batch = pool[place.array], batches[place.group]
                 own_input = self.config.layers[index].per_layer_input
                 own = embeddings[:, own_input.number] if own_input and embeddings is not None else None
-                view = place.view if isinstance(cache, KVPages) else None  # training has no pages
-                if view:
-                    cache, batch = view.pages(ops, cache), view.batch(batch)
-                x, update, cache = run_layer(layer, ops, x, update, rotations[rotary], cache, batch, own)
-                pool[place.array] = shaped_like(pool[place.array], cache) if view else cache
+                if place.view and isinstance(cache, KVPages):  # training has no pages
+                    batch = place.view.batch(batch)
+                x, update, pool[place.array] = run_layer(layer, ops, x, update, rotations[rotary], cache, batch, own)
         x += total(update)
         if tap and self.final_norm:  # any other stage's output is tapped by the next, before its first layer
             x = tap(self.span.stop, x)

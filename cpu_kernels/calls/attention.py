@@ -40,13 +40,15 @@ def attention(
     query_starts: Int[Array, "sequences+1"],
     page_table: Int[Array, "sequences max_pages"],
     heads: int,
+    kv_heads: int,
+    head_size: int,
     scale: float,
     window: int | None,
     soft_cap: float | None,
 ) -> tuple[Float[Array, "tokens heads*head"], list[Array]]:
     """The result and the pool, updated in place. `pool` is keys and values, and then their scales if they have any."""
     keys = pool[0]
-    head_size = keys.shape[2]
+    parts = keys.shape[1] * keys.shape[2] // (kv_heads * head_size)  # each page of the arrays may be several of ours
     cache_type = next(each for each in CACHE_TYPES.values() if each.held_as == keys.dtype)
     inputs = [qkv, *map(optional, (cos, sin, slopes, sinks)), positions, token_pages, query_starts, page_table]
     results = [floats(len(qkv), heads * head_size), *(jax.ShapeDtypeStruct(part.shape, part.dtype) for part in pool)]
@@ -56,6 +58,10 @@ def attention(
         *inputs,
         *pool,
         format=np.int32(cache_type.number),
+        kv_heads=np.int32(kv_heads),
+        head_size=np.int32(head_size),
+        value_width=np.int32(head_size + -head_size % library.panel_width),
+        scale_heads=np.int32(keys.shape[1] // parts),
         scale=np.float32(scale),
         window=np.int32(window or 0),
         soft_cap=np.float32(soft_cap or 0),

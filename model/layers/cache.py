@@ -75,7 +75,7 @@ class Place(NamedTuple):
 
     group: int  # whose page table it follows
     array: int  # of the pool
-    view: PageView | None = None  # where the array's pages have another shape than the layer's
+    view: PageView | None = None  # where the array's pages are larger than the layer's
 
 
 class PoolLayout(NamedTuple):
@@ -146,10 +146,7 @@ class LayerGroups:
                 arrays.append(held)
             part = -(-filled[group, array] // size)
             filled[group, array] = (part + 1) * size
-            view = None
-            if common and isinstance(cache, PagedKV) and cache.shape != common:
-                view = PageView(cache.shape, part, room // size)
-            places[layer] = Place(group, array, view)
+            places[layer] = Place(group, array, PageView(part, room // size) if size < room else None)
         return PoolLayout(tuple(arrays), tuple(places.values()))
 
 

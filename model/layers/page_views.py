@@ -2,17 +2,16 @@
 
 A page id is reserved in every array, so an array for each shape would leave all but one of them unused at that id.
 Instead the arrays have one common shape, and a layer sees each of their pages as one or more of its own.
+The attention ops get the arrays as they are, because XLA on a CPU copies an array that is reshaped and then updated.
 """
 
 from collections.abc import Collection
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 
-from pallasite.model.ops.attention_types import KVPages, KVShape
+from pallasite.model.ops.attention_types import KVShape
 from pallasite.model.ops.batch import FlatBatch
-from pallasite.model.ops.reference import Ops
 
 UNPADDED_HEAD = 32  # no back end pads a head whose size is a multiple of this
 
@@ -33,23 +32,11 @@ def common_shape(shapes: Collection[KVShape]) -> KVShape | None:
 
 
 class PageView(NamedTuple):
-    """Each page of the array is `parts` pages of `shape`, and the layer has the one numbered `part`."""
+    """Each page of the array is `parts` pages of the layer's, which has the one numbered `part`."""
 
-    shape: KVShape
     part: int
     parts: int
-
-    def pages(self, ops: Ops, held: KVPages) -> KVPages:
-        """The same memory. The scales may have more heads than the layer, which uses the first."""
-        count = len(held.keys) * self.parts
-        like = jax.eval_shape(lambda: ops.new_pages(count, self.shape, "float32"))
-        scales = jax.tree.map(lambda each: each.reshape(count, -1, ops.page_size), (held.key_scales, held.value_scales))
-        return KVPages(held.keys.reshape(like.keys.shape), held.values.reshape(like.values.shape), *scales)
 
     def batch(self, batch: FlatBatch) -> FlatBatch:
         token_pages = jnp.where(batch.token_pages < 0, batch.token_pages, batch.token_pages * self.parts + self.part)
         return batch._replace(token_pages=token_pages, page_table=batch.page_table * self.parts + self.part)
-
-
-def shaped_like(held: KVPages, viewed: KVPages) -> KVPages:
-    return jax.tree.map(lambda like, array: array.reshape(like.shape), held, viewed)

@@ -47,6 +47,8 @@ def attention(
         query_starts=batch.query_starts,
         page_table=batch.page_table,
         heads=spec.heads,
+        kv_heads=spec.kv_heads,
+        head_size=spec.head_size,
         scale=spec.scale,
         window=spec.window,
         soft_cap=spec.soft_cap,

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -28,6 +29,7 @@ def attention(
     sinks: Float[Array, "heads"] | None = None,
 ) -> tuple[Float[Array, "tokens heads*head"], KVPages]:
     assert addressable(len(pages.keys), pages) == len(pages.keys), "the kernels cannot address a pool of this size"
+    held, pages = pages, _in_own_shape(pages, spec)
     parts = qkv.reshape(-1, *qkv.shape[-2:])
     queries, pool = triton_cache.rotate_and_write(
         parts,
@@ -66,7 +68,14 @@ def attention(
         out = triton_attention.prefill(
             out, queries, pool, batch.query_starts, batch.context_lengths, batch.page_table, tile=tile, **options
         )
-    return out.reshape(len(queries), -1), pages
+    return out.reshape(len(queries), -1), jax.tree.map(lambda like, array: array.reshape(like.shape), held, pages)
+
+
+def _in_own_shape(pages: KVPages, spec: AttentionSpec) -> KVPages:
+    """Arrays that layers with other heads share, as this layer's pages. Scales may have room for more heads."""
+    keys, values = (codes.reshape(-1, spec.kv_heads, PAGE_SIZE, spec.head_size) for codes in (pages.keys, pages.values))
+    scales = jax.tree.map(lambda each: each.reshape(len(keys), -1, PAGE_SIZE), (pages.key_scales, pages.value_scales))
+    return KVPages(keys, values, *scales)
 
 
 def addressable(count: int, like: KVPages) -> int:
@@ -114,4 +123,5 @@ def _fit_tile(kernels: KernelSet, tile: AttentionTile, pages: KVPages) -> Attent
         return tile
     rows = max(16, tile.rows * TUNED_HEAD_BYTES // head_bytes)
     most_stages = (kernels.generation.shared_bytes - rows * head_bytes) // (2 * PAGE_SIZE * head_bytes)
-    return tile._replace(rows=rows, stages=max(1, min(tile.stages, most_stages)))
+    warps = max(tile.warps, 8) if padded_head_size > 256 else tile.warps  # fewer would spill their sums
+    return tile._replace(rows=rows, warps=warps, stages=max(1, min(tile.stages, most_stages)))

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from pallasite.model.ops.attention_types import AttentionSpec, KVPages, Rotation
 from pallasite.model.ops.batch import FlatBatch
-from pallasite.model.ops.reference.pages import code_type, write_pages
+from pallasite.model.ops.reference.pages import code_type, read_pages, write_pages
 
 KEYS_AT_ONCE = 256
 PREFILL_TILE = 128
@@ -122,11 +122,9 @@ def _online_softmax(
     block_count = jnp.where(live, positions // span - first_block + 1, 0).max()
     precision = lax.Precision.HIGHEST if dtype == jnp.float32 else None
 
-    def gather(pool: Array, scales: Array | None, page_ids: Int[Array, "tiles pages"]) -> Array:
-        block = pool[page_ids].view(code_type(pool))
-        block = (
-            block if scales is None else block.astype(jnp.float32) * scales[page_ids][:, :, : spec.kv_heads, :, None]
-        )
+    def decoded(codes: Array, scales: Array | None) -> Array:
+        block = codes.view(code_type(codes))
+        block = block if scales is None else block.astype(jnp.float32) * scales[..., None]
         return block.astype(dtype).swapaxes(1, 2).reshape(tiles, spec.kv_heads, span, spec.head_size)
 
     def add_block(step: Int[Array, ""], so_far: _RunningSoftmax) -> _RunningSoftmax:
@@ -134,9 +132,10 @@ def _online_softmax(
         page_ids = jnp.take_along_axis(table, block * pages_at_once + jnp.arange(pages_at_once), 1, mode="clip")
         key_positions = (block * span + jnp.arange(span))[:, None]
         visible = live[..., None] & (oldest[..., None] <= key_positions) & (key_positions <= positions[..., None])
-        keys = gather(pages.keys, pages.key_scales, page_ids)
+        found = read_pages(pages, page_ids, spec.kv_shape)
+        keys = decoded(found.keys, found.key_scales)
         # Values are masked as well as scores: zero times a stale NaN is NaN.
-        values = jnp.where(visible.any(1)[:, None, :, None], gather(pages.values, pages.value_scales, page_ids), 0)
+        values = jnp.where(visible.any(1)[:, None, :, None], decoded(found.values, found.value_scales), 0)
         scores = jnp.einsum("trhgd,thkd->thgrk", grouped, keys, precision=precision, preferred_element_type=jnp.float32)
         scores = adjust_scores(scores, (key_positions - positions[..., None])[:, None, None], spec)
         scores = jnp.where(visible[:, None, None], scores, MASKED)

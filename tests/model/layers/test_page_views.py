@@ -1,8 +1,12 @@
 """Layers with unlike heads in the same arrays of the pool, and layers that borrow a cache."""
 
+from functools import partial
+
 import jax
+import numpy as np
 import pytest
 from fixtures import cases
+from interpreted import interpreted_llm
 
 from pallasite import LLM, OptionError
 from pallasite.model.families import family_of
@@ -49,3 +53,15 @@ def test_a_step_does_not_copy_the_arrays_that_it_views(kernels, tmp_path):
     assert any(place.view for place in llm._engine.model.decoder.pool_layout.places)
     stats = runner.programs.lower(Forward(1)).compile().memory_analysis()
     assert stats.temp_size_in_bytes < jax.tree.leaves(runner.worker.stages[0].pool)[0].nbytes / 4
+
+
+@pytest.mark.parametrize(
+    "kernels", [pytest.param("xla", marks=pytest.mark.slow), pytest.param("pallas", marks=pytest.mark.exhaustive)]
+)
+def test_shared_arrays_hold_8_bit_codes_with_their_scales(kernels, tmp_path):
+    open_llm = interpreted_llm if kernels == "pallas" else partial(LLM, kernels="xla")
+    llm = open_llm(
+        cases.write(tmp_path, "gemma4_text"), dtype="float32", kv_cache_dtype="int8", max_num_batched_tokens=35
+    )
+    [scores] = llm.score(cases.PROMPT)
+    assert np.abs(scores - cases.expected("gemma4_text")["logprobs"][: len(scores)]).mean() < 0.03
