@@ -10,11 +10,13 @@ from pallasite import LLM, SamplingParams
 TOLERANCE = 2e-3
 # Between them, these have every block and every kind of attention.
 COVERING = {"xla": ("gemma2", "mpt"), "pallas": ("qwen3_moe",)}
+# The default run has another case with the same mixer.
+SLOW = ("deepseek_v3_plain_queries", "glm4_moe_lite", "granitemoehybrid_dense", "lfm2_moe", "lfm2_moe_unbiased")
 
 
 def runs():
     for name in cases.CASES:
-        yield name, "native"
+        yield pytest.param(name, "native", marks=pytest.mark.slow if name in SLOW else ())
         for kernels, covering in COVERING.items():
             yield pytest.param(name, kernels, marks=pytest.mark.slow if name in covering else pytest.mark.exhaustive)
 
