@@ -5,7 +5,8 @@ from typing import Self
 
 from pallasite.model.errors import OptionError
 from pallasite.model.layers.attention import AttentionConfig
-from pallasite.model.layers.cache import LayerGroups, PoolLayout
+from pallasite.model.layers.cache import FixedState, LayerGroups, PoolLayout
+from pallasite.model.layers.delta_net import DeltaNetConfig
 from pallasite.model.layers.latent_attention import LatentAttentionConfig
 from pallasite.model.layers.layer import LayerConfig
 from pallasite.model.layers.mamba import MambaConfig
@@ -13,6 +14,7 @@ from pallasite.model.layers.norms import NormConfig
 from pallasite.model.layers.per_layer_inputs import PerLayerEmbeddingConfig
 from pallasite.model.ops.attention_types import AttentionSpec
 from pallasite.model.ops.mixer_specs import MixerSpec
+from pallasite.model.ops.state_types import ConvolutionSpec
 from pallasite.sharding.axes import Axis
 from pallasite.sharding.pipeline import split_layers
 
@@ -64,9 +66,12 @@ class ModelConfig:
     @property
     def mixer_specs(self) -> tuple[MixerSpec, ...]:
         """Each kind of mixer that has a kernel of its own, once."""
-        mixers = (layer.mixer for layer in self.layers)
-        others = (mixer.spec for mixer in mixers if isinstance(mixer, LatentAttentionConfig | MambaConfig))
-        return (*self.attention_specs, *dict.fromkeys(others))
+        mixers = [layer.mixer for layer in self.layers]
+        with_specs = (LatentAttentionConfig, MambaConfig, DeltaNetConfig)
+        others = (mixer.spec for mixer in mixers if isinstance(mixer, with_specs))
+        histories = (mixer.cache.convolution for mixer in mixers if isinstance(mixer.cache, FixedState))
+        convolutions = (ConvolutionSpec(num_earlier + 1, channels) for num_earlier, channels in histories)
+        return (*self.attention_specs, *dict.fromkeys(others), *dict.fromkeys(convolutions))
 
     @property
     def layer_groups(self) -> LayerGroups:

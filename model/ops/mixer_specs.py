@@ -5,8 +5,9 @@ from dataclasses import replace
 from pallasite.model.ops.attention_types import AttentionSpec
 from pallasite.model.ops.latent_types import LatentSpec
 from pallasite.model.ops.mamba_types import MambaSpec
+from pallasite.model.ops.state_types import ConvolutionSpec, DeltaRuleSpec
 
-MixerSpec = AttentionSpec | LatentSpec | MambaSpec
+MixerSpec = AttentionSpec | LatentSpec | MambaSpec | DeltaRuleSpec | ConvolutionSpec
 
 
 def of_first_device(spec: MixerSpec) -> MixerSpec:

@@ -17,6 +17,12 @@ class StateSlots(NamedTuple):
 
 
 @dataclass(frozen=True)
+class ConvolutionSpec:
+    taps: int
+    channels: int
+
+
+@dataclass(frozen=True)
 class DeltaRuleSpec:
     key_heads: int  # each serves a run of the value heads, and so does each query head
     value_heads: int

@@ -76,6 +76,7 @@ class _SideBySide(Ops):
     latent_attention = _compiled(DifferentiableOps.latent_attention, "spec")
     convolve = _compiled(DifferentiableOps.convolve, "silu")
     mamba = _compiled(DifferentiableOps.mamba, "spec")
+    delta_rule = _compiled(DifferentiableOps.delta_rule, "spec")
 
     def linear(
         self,

@@ -28,8 +28,9 @@ class CacheManager:
 
     @property
     def usage(self) -> float:
-        """The share of the pool that sequences hold."""
-        return 1 - self.pool.num_free / self.pool.num_pages
+        """The share of the pool that sequences hold: of its pages, or of its state slots if those are scarcer."""
+        page_usage = 1 - self.pool.num_free / self.pool.num_pages
+        return max(page_usage, self.states.usage) if self.states else page_usage
 
     def start(self, sequence: PagedSequence, length: int, max_cached_tokens: int) -> list[PageCopy] | None:
         """Start a sequence after its cached prefix. Returns the copies to make first, or None if it would not fit."""

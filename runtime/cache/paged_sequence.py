@@ -22,7 +22,7 @@ class HeldStates:
     slot_by_length: dict[int, int]  # its states after so many tokens, once the planned steps have run
     prefill_length: int  # its tokens when it started to run
     branch_length: int  # where its text parts from all that were cached
-    reply_snapshot: Snapshot | None = None  # the latest past `prefill_length`
+    reply_snapshots: list[Snapshot] = field(default_factory=list)  # the latest few past `prefill_length`
 
 
 @dataclass(eq=False, kw_only=True)
@@ -38,7 +38,7 @@ class PagedSequence:
     shares_partial_page: bool = False
 
     states: HeldStates | None = None  # while it runs, if the model has a recurrent state
-    is_draft: bool = False  # every token that it samples may be taken back
+    may_rewind: bool = False  # any token that it samples may be taken back, as a draft model's may
 
     def page_key(self, group: int, number: int, page_size: int) -> Hashable:
         """The prefix cache's key for a full page."""

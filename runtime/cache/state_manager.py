@@ -15,6 +15,7 @@ from pallasite.runtime.cache.paged_sequence import HeldStates, PagedSequence, Sn
 MIN_STATE_SLOTS = 2  # a sequence's own, and the snapshot that it starts from
 SLOTS_A_SPARE = 4  # one in so many is no running sequence's own, so that there is always room for snapshots
 TEMPLATE_TAIL = 8  # tokens at a prompt's end that a chat template may write otherwise once the turn is history
+REPLY_SNAPSHOTS = 2  # the last may lie in a stop string, which the next turn leaves out
 
 
 class ChunkStates(NamedTuple):
@@ -48,6 +49,11 @@ class StateManager:
     @property
     def has_room(self) -> bool:
         return self._num_running < self._max_running and self.pool.num_free >= MIN_STATE_SLOTS
+
+    @property
+    def num_slots_for_drafts(self) -> int:
+        """Drafts leave the spare slots alone, or they would hold up admission and push out every snapshot."""
+        return max(self.pool.num_free - max(self._num_spare, MIN_STATE_SLOTS), 0)
 
     def has_snapshot(self, sequence: PagedSequence, length: int) -> bool:
         """Whether the sequence could go on from so many tokens, in the step that is being planned."""
@@ -87,7 +93,7 @@ class StateManager:
         stored: dict[int, int] = {}
         for length in sorted({*snapshots, *needed}, reverse=True):  # the last state first, since it must have a slot
             own_is_unused = held.own_slot not in held.slot_by_length.values()
-            if self.pool.num_free and (length in snapshots or not own_is_unused):
+            if (length in snapshots and self.pool.num_free) or (not own_is_unused and self.num_slots_for_drafts):
                 slot = self.pool.allocate()
             elif length == positions.stop or (length in needed and own_is_unused):
                 slot = self._overwrite_own_slot(held)
@@ -159,12 +165,13 @@ class StateManager:
         """So that neither a long reply nor milestones push out the snapshots that conversations go on from."""
         self._milestones.pop(key, None)
         if length > held.prefill_length:
-            if previous := held.reply_snapshot:
-                if self._is_milestone(previous.length):
-                    self._milestones[previous.key] = None
+            held.reply_snapshots.append(Snapshot(length, key))
+            if len(held.reply_snapshots) > REPLY_SNAPSHOTS:
+                older = held.reply_snapshots.pop(0)
+                if self._is_milestone(older.length):
+                    self._milestones[older.key] = None
                 else:
-                    self.pool.forget(previous.key)
-            held.reply_snapshot = Snapshot(length, key)
+                    self.pool.forget(older.key)
         elif not self._is_likely_resumed(held, length):
             self._milestones[key] = None
         if len(self._milestones) > self._num_spare:

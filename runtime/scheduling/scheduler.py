@@ -40,8 +40,8 @@ class Scheduler:
             was_preempted = sequence.slot is None
             if self._budget(plan) and sequence.num_tokens < sequence.max_length and not was_preempted:
                 self._schedule(sequence, plan)
-        pool_is_full = len(self.running) < num_running
-        if self.waiting and not pool_is_full:
+        has_preempted = len(self.running) < num_running
+        if self.waiting and not has_preempted:
             self._admit_waiting(plan)
         if self.cache.states:
             self.cache.states.end_step()
@@ -66,10 +66,13 @@ class Scheduler:
         return self.cache.geometry.max_step_tokens - plan.num_tokens
 
     def _admit_waiting(self, plan: StepPlan) -> None:
-        """In order, except that a sequence whose beginning this step takes a snapshot of waits a step for that."""
+        """In order, except that a sequence whose beginning this step takes a state snapshot of waits a step for it."""
         states = self.cache.states
         postponed: list[Sequence] = []
-        while self.waiting and self._budget(plan) and len(postponed) < len(self._free_slots):
+        while self.waiting and self._budget(plan):
+            num_open_slots = len(self._free_slots) - len(postponed)  # a postponed sequence keeps its claim to one
+            if not num_open_slots:
+                break
             head = self.waiting[0]
             if states and states.is_taking_snapshot(head, min(head.next_logits_position, len(head.token_ids))):
                 postponed.append(self.waiting.popleft())
@@ -101,7 +104,7 @@ class Scheduler:
         sequence.draft_token_ids = []
         states = self.cache.states
         if states:
-            drafts = drafts[: states.pool.num_free]  # each needs a slot for the state to go back to
+            drafts = drafts[: states.num_slots_for_drafts]  # each needs a state slot, in case it is the last right one
         num_tokens = sequence.num_tokens
         start = sequence.num_computed_tokens
         end = min(num_tokens + len(drafts), start + self._budget(plan))
@@ -111,7 +114,7 @@ class Scheduler:
         scheduled_drafts = drafts[: max(end - num_tokens, 0)]
         plan.add_chunk(sequence, range(start, end), range(sequence.next_logits_position, end), scheduled_drafts)
         if states:
-            may_rewind = sequence.is_draft or bool(scheduled_drafts)
+            may_rewind = sequence.may_rewind or bool(scheduled_drafts)
             plan.chunks[-1].states = states.advance(sequence, range(start, end), may_rewind)
         sequence.next_logits_position = max(sequence.next_logits_position, end)
 

@@ -77,6 +77,7 @@ def test_prompts_of_one_batch_resume_from_their_shared_beginning(llm):
     assert [bits(result) for result in results] == [from_the_start(llm, prompt) for prompt in prompts]
 
 
+@pytest.mark.slow
 def test_samples_and_beams_compute_their_prompt_once(llm, computed):
     [result] = llm.generate(random_prompt(97, seed=3), replace(SAMPLED, n=3, max_tokens=5))
     assert sum(computed) == 96 + 3 * 5
@@ -118,13 +119,13 @@ def test_sequences_take_turns_where_memory_holds_few_states(llm, folder):
     assert [bits(result) for result in crowded.generate(prompts, SAMPLED)] == [from_the_start(llm, p) for p in prompts]
     pieces = crowded.stream(prompts[0], SAMPLED)
     next(pieces)
-    assert crowded._engine.stats.state_cache_usage == 1
+    assert crowded._engine.stats.kv_cache_usage == 1
     list(pieces)
-    assert crowded._engine.stats.state_cache_usage == 0
+    assert crowded._engine.stats.kv_cache_usage == 0
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("num_state_slots", [3, 24])
+@pytest.mark.parametrize("num_state_slots", [6, pytest.param(24, marks=pytest.mark.exhaustive)])
 def test_a_draft_model_with_a_state_changes_no_bits(llm, folder, monkeypatch, num_state_slots):
     monkeypatch.setattr("pallasite.runtime.startup.DRAFT_OVERHEAD", 0.01)  # or so large a draft would never run
     monkeypatch.setattr("pallasite.runtime.startup.CPU_BALANCE_ROWS", 50)

@@ -22,6 +22,7 @@ from pallasite.model.ops.checks.comparing import TOLERANCES
 from pallasite.model.ops.checks.latent_attention import latent_attention_error
 from pallasite.model.ops.checks.mamba import mamba_error
 from pallasite.model.ops.checks.products import experts_error, linear_error
+from pallasite.model.ops.checks.recurrence import convolution_error, delta_rule_error
 from pallasite.model.ops.checks.rowwise import norm_error
 from pallasite.model.ops.gpu.attention import TOKENS_ATTENDING_ALONE
 from pallasite.model.ops.gpu.ops import GpuOps
@@ -30,6 +31,7 @@ from pallasite.model.ops.latent_types import LatentSpec
 from pallasite.model.ops.mamba_types import MambaSpec
 from pallasite.model.ops.mixer_specs import MixerSpec
 from pallasite.model.ops.reference import Activation, Ops
+from pallasite.model.ops.state_types import ConvolutionSpec, DeltaRuleSpec
 from pallasite.pallas_kernels.tiles import HOPPER, generation_of
 from pallasite.pallas_kernels.weight_layout import tile_code_type
 
@@ -139,6 +141,10 @@ def _mixer_trials(specs: Sequence[MixerSpec], cache_dtype: str) -> list[Trial]:
             trials += [partial(attend, tokens=4), partial(attend, tokens=256)]
         if isinstance(spec, MambaSpec):
             trials.append(partial(mamba_error, spec=spec))
+        if isinstance(spec, DeltaRuleSpec):
+            trials.append(partial(delta_rule_error, spec=spec))
+        if isinstance(spec, ConvolutionSpec):
+            trials.append(partial(convolution_error, channels=spec.channels, taps=spec.taps, bias=True))
     return trials
 
 

@@ -68,7 +68,7 @@ class ModelDrafter:
         if shadow is None:
             params = replace(sequence.params, logprobs=None, prompt_logprobs=None, logits_processor=None)
             shadow = self._shadows[sequence] = sequence.fork(params, sequence.token_ids)
-            shadow.is_draft = True
+            shadow.may_rewind = True
             self.scheduler.add(shadow)
         else:
             new_tokens = sequence.token_ids[len(shadow.token_ids) :]

@@ -21,7 +21,7 @@ from pallasite.plan.hardware import CARDS
 from pallasite.plan.planning import make_plan
 from pallasite.plan.sources import found
 from pallasite.runtime.config.options import EngineOptions
-from pallasite.runtime.execution.memory import page_bytes
+from pallasite.runtime.execution.memory import page_bytes, state_bytes
 from pallasite.runtime.execution.programs import geometry_of
 
 TOLERANCE = 2e-3
@@ -69,7 +69,7 @@ def preemption(case):
     roomy, params = case.llm(), replace(SAMPLED, max_tokens=130)
     model = roomy._engine.model
     pages = geometry_of(model, CHUNK).peak_pages(SMALL["max_model_len"]) * 3 // 2
-    crowded = case.llm(kv_cache_memory_bytes=pages * page_bytes(model))
+    crowded = case.llm(kv_cache_memory_bytes=pages * page_bytes(model) + 4 * state_bytes(model))
     prompts = [tiny.random_prompt(20, seed) for seed in range(4)]
     results = answers(crowded, prompts, params)
     preempted(results)

@@ -147,6 +147,9 @@ def play(seed, has_state=False):
     for _ in range(25):
         if rng.random() < 0.5:
             prompt = rng.choice(stems)[: rng.randint(1, 14)] + rng.choices(range(3), k=rng.randint(0, 2))
+            ended = [each.token_ids for each in prompts if each not in simulation.live and len(each.token_ids) <= 16]
+            if has_state and ended and rng.random() < 0.4:  # it goes on from another's last token, as a beam does
+                prompt = rng.choice(ended)
             simulation.add(sequence := sequence_of(prompt, rng.randint(1, 8), scored=rng.random() < 0.2))
             sequence.shares_partial_page = rng.random() < 0.5
             prompts[sequence] = prompt, sequence.next_logits_position
@@ -221,10 +224,12 @@ def run_together(simulation, *prompts, new_tokens=3):
 
 
 def test_a_next_turn_resumes_from_the_end_of_the_reply_or_of_the_prompt():
-    simulation = with_states(num_state_slots=16)
+    simulation = with_states(num_state_slots=20)
     [first], _ = run_together(simulation, text_of(50), new_tokens=200)
     [verbatim], _ = run_together(simulation, first.token_ids + text_of(9))
     assert verbatim.num_cached_tokens == 248
+    [cut_by_a_stop_string], _ = run_together(simulation, [*first.token_ids[:247], 7])
+    assert cut_by_a_stop_string.num_cached_tokens == 244
     [retemplated], _ = run_together(simulation, first.token_ids[:45] + [7] * 30)
     assert retemplated.num_cached_tokens == 44
 
@@ -268,3 +273,13 @@ def test_wrong_drafts_are_taken_back_without_computing_anything_again():
             assert len(chunk.positions) == 1 + len(chunk.draft_token_ids)
             num_drafts += len(chunk.draft_token_ids)
     assert num_drafts > 40 and not sequence.num_preemptions
+
+
+def test_drafts_leave_state_slots_for_a_new_sequence():
+    simulation = with_states(num_state_slots=6)
+    simulation.add(drafting := sequence_of(text_of(1), 20))
+    simulation.step()
+    simulation.settle()
+    drafting.draft_token_ids = [0] * 8
+    simulation.add(sequence_of(text_of(1, seed=1), 2))
+    assert [len(chunk.draft_token_ids) for chunk in simulation.scheduler.plan().chunks] == [3, 0]
