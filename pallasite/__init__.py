@@ -9,6 +9,7 @@ from pallasite.engine_args import EngineArgs
 from pallasite.inputs import TextPrompt, TokensPrompt
 from pallasite.interrupts import keep_dropped_interrupts as _keep_dropped_interrupts
 from pallasite.model.errors import CheckpointError, OptionError, PallasiteError, RequestError
+from pallasite.runtime.config.pooling_params import PoolingParams
 from pallasite.runtime.config.sampling_params import BeamSearchParams, SamplingParams
 from pallasite.runtime.config.structured_params import StructuredOutputsParams
 from pallasite.runtime.execution.forks import watch_for_forks as _watch_for_forks
@@ -16,6 +17,8 @@ from pallasite.runtime.requests.outputs import (
     BeamSearchOutput,
     BeamSearchSequence,
     CompletionOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
     Logprob,
     RequestMetrics,
     RequestOutput,
@@ -39,10 +42,13 @@ __all__ = [
     "BeamSearchSequence",
     "CheckpointError",
     "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "EngineArgs",
     "Logprob",
     "OptionError",
     "PallasiteError",
+    "PoolingParams",
     "RayEngine",
     "RequestError",
     "RequestMetrics",

@@ -9,8 +9,10 @@ from typing import Any, Self
 
 from pallasite.llm import open_engine
 from pallasite.runtime.config.options import DEFAULT_MODEL
+from pallasite.runtime.config.pooling_params import PoolingParams
 from pallasite.runtime.config.sampling_params import SamplingParams
-from pallasite.runtime.requests.outputs import CompletionOutput, RequestOutput
+from pallasite.runtime.requests.embedding import embedding_output
+from pallasite.runtime.requests.outputs import CompletionOutput, EmbeddingRequestOutput, RequestOutput
 from pallasite.runtime.requests.prompts import Prompt, keeps_whole_prompt
 from pallasite.runtime.requests.request import Request
 from pallasite.runtime.text.chat_template import Message
@@ -48,6 +50,14 @@ class AsyncLLM:
             async for pieces in news:
                 for piece in pieces:
                     yield piece.output
+
+    async def embed(self, prompt: Prompt, pooling_params: PoolingParams | None = None) -> EmbeddingRequestOutput:
+        """The embedding of one prompt. Calls in progress share steps, also with those that generate."""
+        self.steps.raise_if_unavailable()
+        params = PoolingParams() if pooling_params is None else pooling_params
+        request = await asyncio.to_thread(self.steps.engine.make_embedding_request, prompt, params)
+        await self.steps.finish([request])
+        return embedding_output(request)
 
     async def warm_up(self) -> None:
         """Compile every bucket now, so that no request waits for a compilation."""

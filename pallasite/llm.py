@@ -1,5 +1,6 @@
 """The front door for scripts and notebooks."""
 
+import dataclasses
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -19,13 +20,15 @@ from pallasite.model.training.lora_model import LoRAModel
 from pallasite.model.training.updates import NewTensors
 from pallasite.progress import progress_bar
 from pallasite.runtime.config.options import DEFAULT_MODEL
+from pallasite.runtime.config.pooling_params import PoolingParams
 from pallasite.runtime.config.sampling_params import BeamSearchParams, SamplingParams
 from pallasite.runtime.config.vllm_keywords import read_options
 from pallasite.runtime.driver import Driver
 from pallasite.runtime.engine import CLOSED, Engine
 from pallasite.runtime.execution import forks
 from pallasite.runtime.features.beam_search import BeamSearch, run_searches
-from pallasite.runtime.requests.outputs import BeamSearchOutput, CompletionOutput, RequestOutput
+from pallasite.runtime.requests.embedding import embedding_output
+from pallasite.runtime.requests.outputs import BeamSearchOutput, CompletionOutput, EmbeddingRequestOutput, RequestOutput
 from pallasite.runtime.requests.prompts import Prompt, keeps_whole_prompt
 from pallasite.runtime.requests.request import Request
 from pallasite.runtime.text.chat_template import Message
@@ -102,6 +105,27 @@ class LLM:
         results = self.generate(prompts, SamplingParams(max_tokens=0, prompt_logprobs=0), use_tqdm=use_tqdm)
         pairs = (zip(result.prompt_token_ids, result.prompt_logprobs or (), strict=True) for result in results)
         return [np.array([step[token].logprob for token, step in pair if step], np.float32) for pair in pairs]
+
+    def embed(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+    ) -> list[EmbeddingRequestOutput]:
+        """One embedding for each prompt, in order. If any prompt is invalid, none runs."""
+        named = _named(prompts)
+        requests = []
+        for name, params in zip(named, _one_for_each(pooling_params, PoolingParams, len(named)), strict=True):
+            if truncate_prompt_tokens is not None and isinstance(params, PoolingParams):
+                params = dataclasses.replace(params, truncate_prompt_tokens=truncate_prompt_tokens)
+            requests.append(self._engine.make_embedding_request(named[name], params, name))
+        with Driver(self._engine) as driver, progress_bar("Embedding", use_tqdm) as progress:
+            driver.add(requests)
+            for _ in driver.steps():
+                progress(len(requests) - driver.num_unfinished, len(requests))
+        return [embedding_output(request) for request in requests]
 
     def beam_search(self, prompts: Prompt | Iterable[Prompt], params: BeamSearchParams) -> list[BeamSearchOutput]:
         """For each prompt, the `beam_width` best continuations that the search finds."""
@@ -184,12 +208,7 @@ class LLM:
 
     def _requests(self, prompts: Any, params: Params) -> list[Request]:
         named = _named(prompts)
-        params_of_each: Any = params
-        if not isinstance(params, list | tuple):
-            params_of_each = [SamplingParams() if params is None else params] * len(named)
-        if len(params_of_each) != len(named):
-            counts = f"there are {len(named)} prompts but {len(params_of_each)} SamplingParams"
-            raise RequestError(f"{counts}; give one, or one each")
+        params_of_each = _one_for_each(params, SamplingParams, len(named))
         pairs = zip(named.items(), params_of_each, strict=True)
         make_request = partial(self._engine.make_request, stop_at_context=True)
         return [make_request(prompt, its_params, name) for (name, prompt), its_params in pairs]
@@ -224,6 +243,14 @@ def open_engine(model: str | os.PathLike[str], options: Mapping[str, Any]) -> En
 def engine_of(llm: LLM) -> Engine:
     """For the front doors that take a caller's `LLM`, such as `run_batch`."""
     return llm._engine
+
+
+def _one_for_each(params: Any, kind: type, num_prompts: int) -> Sequence[Any]:
+    if not isinstance(params, list | tuple):
+        return [kind() if params is None else params] * num_prompts
+    if len(params) != num_prompts:
+        raise RequestError(f"there are {num_prompts} prompts but {len(params)} {kind.__name__}; give one, or one each")
+    return params
 
 
 def _named(prompts: Any) -> dict[str, Any]:

@@ -11,16 +11,18 @@ from typing import NamedTuple
 
 from pallasite.model.checkpoints.loading import Blueprint, Progress
 from pallasite.model.checkpoints.long_context import for_max_model_len
-from pallasite.model.errors import OptionError, PallasiteError
+from pallasite.model.errors import OptionError, PallasiteError, RequestError
 from pallasite.model.loaded import Model
 from pallasite.model.weights import Name, Source
 from pallasite.runtime import startup
 from pallasite.runtime.config.options import EngineOptions
+from pallasite.runtime.config.pooling_params import PoolingParams
 from pallasite.runtime.config.sampling_params import SamplingParams
 from pallasite.runtime.execution import forks, memory, placement
 from pallasite.runtime.execution.compilation_cache import persist_compilations
 from pallasite.runtime.loop import Loop
 from pallasite.runtime.requests.admission import Admission
+from pallasite.runtime.requests.embedding import EmbeddingAdmission
 from pallasite.runtime.requests.output_processor import OutputProcessor, Subscription
 from pallasite.runtime.requests.prompts import Prompt, PromptReader
 from pallasite.runtime.requests.request import Request
@@ -29,6 +31,7 @@ from pallasite.runtime.text.replies.model_replies import ModelReplies
 from pallasite.runtime.text.tokenizer import Tokenizer
 
 CLOSED = "this LLM is closed; make a new one"
+NO_HEAD = "this checkpoint has no head, so it predicts no tokens; ask it for embeddings, or choose another model"
 
 _engines: weakref.WeakSet["Engine"] = weakref.WeakSet()
 
@@ -88,7 +91,15 @@ class Engine:
         A `max_tokens` that passes the context is refused, unless the request may `stop_at_context`.
         """
         capacity = self._current_loop().runner.programs.capacity
-        return self._admission.make_request(prompt, params, capacity.max_length, name, stop_at_context)
+        request = self._admission.make_request(prompt, params, capacity.max_length, name, stop_at_context)
+        if not self.blueprint.has_head and (params.max_tokens != 0 or params.prompt_logprobs is not None):
+            raise RequestError(NO_HEAD, param="model")
+        return request
+
+    def make_embedding_request(self, prompt: Prompt, params: PoolingParams, name: str = "the prompt") -> Request:
+        """It runs like any other request, and `embedding_output` is its result."""
+        capacity = self._current_loop().runner.programs.capacity
+        return self._embeddings.make_request(prompt, params, capacity.max_length, name)
 
     def submit(self, subscriptions: Iterable[Subscription]) -> None:
         self._arrivals.extend(subscriptions)
@@ -150,6 +161,9 @@ class Engine:
         replies = ModelReplies(self.tokenizer, options.tool_call_parser, options.reasoning_parser)
         self.prompts = PromptReader(self.tokenizer, replies, config.vocab_size, self.context_length)
         self._admission = Admission(self.blueprint.folder, config, self.prompts, options)
+        self._embeddings = EmbeddingAdmission(
+            self.blueprint.snapshot.small_files, config, self.prompts, self._admission, options.runner == "pooling"
+        )
         draft = startup.find_draft(options, self.tokenizer)
 
         self._reclaim_memory()
@@ -168,7 +182,8 @@ class Engine:
             if self._loop is None:
                 self._reclaim_memory()
                 limits = startup.Limits(self.context_length, self.max_step_tokens, self.num_known_ids)
-                self._loop = startup.build_loop(self._open_models(), limits, self.options, self._hosts)
+                embeds = self._embeddings.refusal is None
+                self._loop = startup.build_loop(self._open_models(), limits, self.options, self._hosts, embeds)
             return self._loop
 
     def _take_arrivals_and_aborts(self, loop: Loop) -> None:

@@ -18,6 +18,7 @@ from pallasite.runtime.execution.programs import Capacity, Programs, geometry_of
 from pallasite.runtime.features.feature import Feature
 from pallasite.runtime.features.grammars.masks import GrammarMasks
 from pallasite.runtime.features.logits_processors import LogitsProcessors
+from pallasite.runtime.features.pooling import Pooling, last_layer_probe
 from pallasite.runtime.features.probes import Probes
 from pallasite.runtime.features.speculation.model_drafter import ModelDrafter
 from pallasite.runtime.features.speculation.ngram_drafter import NgramDrafter
@@ -45,7 +46,13 @@ class Limits(NamedTuple):
 
 
 def overrides_of(options: EngineOptions) -> Overrides:
-    return Overrides(options.tokenizer, options.tokenizer_revision, options.hf_overrides, options.download_dir)
+    return Overrides(
+        options.tokenizer,
+        options.tokenizer_revision,
+        options.hf_overrides,
+        options.download_dir,
+        for_pooling=options.runner == "pooling",
+    )
 
 
 def context_length_of(config: ModelConfig, options: EngineOptions) -> int:
@@ -97,7 +104,7 @@ def load_models(
     )
 
 
-def build_loop(models: Models, limits: Limits, options: EngineOptions, hosts: Hosts) -> Loop:
+def build_loop(models: Models, limits: Limits, options: EngineOptions, hosts: Hosts, embeds: bool) -> Loop:
     """Only the leading host gets a loop: the others follow its steps from here, and exit when it closes."""
     fitting = memory.pool_size(models.target, models.draft, options, limits.max_step_tokens, limits.context_length)
     num_pages, num_state_slots = memory.PoolSize.smallest([memory.PoolSize(*each) for each in hosts.gather(fitting)])
@@ -114,12 +121,15 @@ def build_loop(models: Models, limits: Limits, options: EngineOptions, hosts: Ho
     if not hosts.leads:
         follow(hosts, [runner, draft_runner] if draft_runner else [runner])
         sys.exit(0)
-    return Loop(runner, _features(runner, draft_runner, options))
+    return Loop(runner, _features(runner, draft_runner, options, embeds))
 
 
-def _features(runner: ModelRunner, draft_runner: ModelRunner | None, options: EngineOptions) -> list[Feature]:
+def _features(
+    runner: ModelRunner, draft_runner: ModelRunner | None, options: EngineOptions, embeds: bool
+) -> list[Feature]:
     programs = runner.programs
-    features: list[Feature] = [Probes(runner), GrammarMasks(programs), TokenBanMasks(programs), LogitsProcessors()]
+    probes = [Probes(runner, last_layer_probe(programs.model.config)), Pooling()] if embeds else [Probes(runner)]
+    features: list[Feature] = [*probes, GrammarMasks(programs), TokenBanMasks(programs), LogitsProcessors()]
     if speculation := options.speculation:
         drafter: Drafter = NgramDrafter()
         if draft_runner:

@@ -1,4 +1,4 @@
-"""Have four clients each finish a task of two tool calls, with nothing changed but the base URL.
+"""Have several clients each finish a task of two tool calls, with nothing changed but the base URL.
 
     pip install langchain-openai openai-agents
     python scripts/check_agents.py                                    # a tiny model that recites the right calls
@@ -9,6 +9,7 @@ elsewhere, name that environment's interpreter with --clients-python.
 """
 
 import argparse
+import asyncio
 import json
 import os
 import subprocess
@@ -87,26 +88,39 @@ def with_langchain(url: str) -> str | None:
     return None
 
 
-def with_agents_sdk(url: str) -> str | None:
+def with_agents_sdk(url: str, api: str, streamed: bool = False) -> str | None:
     import agents
     from openai import AsyncOpenAI
 
     agents.set_tracing_disabled(True)
+    agents.set_default_openai_client(AsyncOpenAI(base_url=url, api_key=KEY), use_for_tracing=False)
+    agents.set_default_openai_api(api)
     agent = agents.Agent(
         name="Assistant",
         instructions=INSTRUCTIONS,
         tools=[agents.function_tool(function) for function in FUNCTIONS.values()],
-        model=agents.OpenAIChatCompletionsModel(MODEL_NAME, AsyncOpenAI(base_url=url, api_key=KEY)),
+        model=MODEL_NAME,
         model_settings=agents.ModelSettings(**SETTINGS),
     )
-    return agents.Runner.run_sync(agent, TASK, max_turns=MAX_TURNS).final_output
+
+    async def run() -> str | None:
+        if not streamed:
+            return (await agents.Runner.run(agent, TASK, max_turns=MAX_TURNS)).final_output
+        result = agents.Runner.run_streamed(agent, TASK, max_turns=MAX_TURNS)
+        async for _ in result.stream_events():
+            pass
+        return result.final_output
+
+    return asyncio.run(run())
 
 
 CLIENTS: dict[str, Callable[[str], str | None]] = {
     "OpenAI SDK": with_openai_sdk,
     "OpenAI SDK, streamed": lambda url: with_openai_sdk(url, streamed=True),
     "LangChain": with_langchain,
-    "OpenAI Agents SDK": with_agents_sdk,
+    "OpenAI Agents SDK, on Responses (its default)": lambda url: with_agents_sdk(url, "responses"),
+    "OpenAI Agents SDK, on Responses, streamed": lambda url: with_agents_sdk(url, "responses", streamed=True),
+    "OpenAI Agents SDK, on chat": lambda url: with_agents_sdk(url, "chat_completions"),
 }
 
 

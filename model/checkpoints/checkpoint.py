@@ -31,6 +31,7 @@ class Checkpoint:
         tables = [table for name in (EMBEDDING, HEAD) if (table := self._find(self._keys(name)[0]))]
         self.tied = config.head.tied and (len(tables) < 2 or _are_equal(*tables))
         self._tied_tables = tables if self.tied else []
+        self.has_head = self.tied or self._find(self._keys(HEAD)[0]) is not None
 
     def read(self, name: Name, outputs: tuple[int, ...], inputs: int | None) -> Matrix:
         if name.layer is None or name.block not in self._family.stored_rows:

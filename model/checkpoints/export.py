@@ -69,7 +69,7 @@ def export(
         dtype = "float32" if adapter.terms else _own_dtype(blueprint, model)
     is_tied = blueprint.config.head.tied and HEAD not in adapter.terms
     files = blueprint.files_to_save
-    files["config.json"] = exported_config(files["config.json"], blueprint, is_tied, dtype)
+    files["config.json"] = exported_config(files["config.json"], blueprint, is_tied and blueprint.has_head, dtype)
     written = axes if is_tied else axes | {HEAD: axes[EMBEDDING]}
 
     def tensors() -> Iterator[tuple[str, np.ndarray]]:

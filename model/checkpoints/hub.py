@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 from fnmatch import fnmatch
 from pathlib import Path
 
+from pallasite.model.checkpoints.embedding_config import EMBEDDING_FILES, MODULES, is_embedding_file
 from pallasite.model.checkpoints.json_file import read_json
 from pallasite.model.errors import CheckpointError
 
@@ -15,7 +16,7 @@ SINGLE_FILE, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model")  # the first that is there serves
 TOKEN_FILES = ("special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "chat_template.json")
 NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
-SMALL_FILES = ("*config.json", *VOCABULARY_FILES, *TOKEN_FILES, NAMED_TEMPLATES, SHARD_INDEX)
+SMALL_FILES = ("*config.json", *VOCABULARY_FILES, *TOKEN_FILES, NAMED_TEMPLATES, SHARD_INDEX, *EMBEDDING_FILES)
 # A model loads without these, but then it chats, samples or stops differently.
 OPTIONAL_FILES = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 HUB_TIMEOUT_SECONDS = 5  # where the cache can serve without the hub
@@ -120,7 +121,7 @@ def _cached_listing(folder: Path) -> Collection[str] | None:
 def _missing(folder: Path, listing: Collection[str], weights: bool) -> list[str]:
     """The repository's files that would be read, and are not in the cache."""
     wanted = {*OPTIONAL_FILES, *TOKEN_FILES, "tokenizer.json"}
-    wanted.update(name for name in listing if fnmatch(name, NAMED_TEMPLATES))
+    wanted.update(name for name in listing if fnmatch(name, NAMED_TEMPLATES) or is_embedding_file(name))
     if weights:
         wanted.add(SINGLE_FILE)  # beside it, shards are left over from an earlier upload
     if "chat_template.jinja" in listing:
@@ -141,8 +142,8 @@ def _has_other_template(folder: Path) -> bool:
 def _download(repo: str, revision: str | None, weights: bool, cache_dir: str | None) -> Path:
     from huggingface_hub import snapshot_download
 
-    def fetch(patterns: list[str], version: str | None) -> Path:
-        nested = ["*/*config.json"]  # those of other models in the same repository
+    def fetch(patterns: list[str], version: str | None, skips_nested: bool = True) -> Path:
+        nested = ["*/*config.json"] if skips_nested else []  # those of other models in the same repository
         return Path(
             snapshot_download(
                 repo, revision=version, cache_dir=cache_dir, allow_patterns=patterns, ignore_patterns=nested
@@ -154,6 +155,8 @@ def _download(repo: str, revision: str | None, weights: bool, cache_dir: str | N
         folder = fetch([*SMALL_FILES, SINGLE_FILE] if weights else [*SMALL_FILES], revision)
         if weights and not (folder / SINGLE_FILE).exists():
             fetch(weight_names(folder), folder.name)
+        if (folder / MODULES).exists():
+            fetch([*EMBEDDING_FILES], folder.name, skips_nested=False)
         return folder
 
 

@@ -14,6 +14,7 @@ import jax
 
 from pallasite.model.checkpoints import saved
 from pallasite.model.checkpoints.checkpoint import Checkpoint
+from pallasite.model.checkpoints.embedding_config import MODULES
 from pallasite.model.checkpoints.hub import weight_names
 from pallasite.model.checkpoints.kept_formats import (
     KeptFormats,
@@ -59,6 +60,7 @@ class Blueprint:
     origin: saved.Origin
     quantization: str | None = None  # that a saved model already has
     layouts: Layouts = field(default_factory=dict)  # of the matrices that another tool stored
+    has_head: bool = True  # an embedding model may have none; its embedding table then stands in, as if tied
 
     @classmethod
     def find(
@@ -75,9 +77,11 @@ class Blueprint:
         if saved.is_saved(files.folder):
             own = saved.SavedModel(files.folder)
             dtype, config = own.formats.dtype, saved.with_layers(config, own.origin.layers)
+            has_head = config.head.tied or (files.folder / saved.WEIGHTS / "head").is_dir()
+            config = config if has_head else _with_tied_head(config, True)
             layouts = own.layouts(config)
             source: Source = RandomCodes(dtype, layouts) if dummy else own
-            return cls(files, config, source, dtype, own.origin, own.formats.quantization, layouts)
+            return cls(files, config, source, dtype, own.origin, own.formats.quantization, layouts, has_head)
         quantization = Quantization.of(settings)
         refuse_unknown_settings(settings, family.unused_settings)
         dtype = settings.get("dtype", settings.get("torch_dtype", "bfloat16"))
@@ -87,11 +91,13 @@ class Blueprint:
             return cls(files, config, RandomCodes(dtype, layouts), dtype, files.origin, layouts=layouts)
         tensors = _stored_tensors(files, quantization)
         checkpoint = Checkpoint(files.location, tensors, family, config)
-        config = replace(config, head=replace(config.head, tied=checkpoint.tied))
+        embeds = overrides.for_pooling or MODULES in files.snapshot.small_files
+        has_head = checkpoint.has_head or not embeds  # any other model is refused when its head is read
+        config = _with_tied_head(config, checkpoint.tied or not has_head)
         dtype = float_type(tensors) or dtype
         layouts = layouts_of(config, checkpoint.sources) if files.gguf or quantization else {}
         source = RandomCodes(dtype, layouts) if dummy else checkpoint
-        return cls(files, config, source, dtype, files.origin, layouts=layouts)
+        return cls(files, config, source, dtype, files.origin, layouts=layouts, has_head=has_head)
 
     @property
     def folder(self) -> Path:
@@ -140,7 +146,7 @@ class Blueprint:
         if (unquantized := without_quantization_config(settings.values)) != settings.values:
             settings = CheckpointConfig(unquantized)  # a saved model's manifest says how its weights are stored
             files["config.json"] = json.dumps(unquantized, indent=2).encode()
-        if family_of(settings).read_config(settings).head.tied != self.config.head.tied:
+        if family_of(settings).read_config(settings).head.tied and not self.config.head.tied:
             files["config.json"] = json.dumps(settings.values | {"tie_word_embeddings": False}, indent=2).encode()
         return files
 
@@ -202,6 +208,10 @@ class Blueprint:
             raise OptionError("this model's weights are random; load it without load_format='dummy' to save it")
         formats = WeightFormats(model.formats.dtype, model.formats.quantization)
         saved.save(folder, model.names, model.plain, formats, self.origin, self.files_to_save, overwrite=overwrite)
+
+
+def _with_tied_head(config: ModelConfig, tied: bool) -> ModelConfig:
+    return replace(config, head=replace(config.head, tied=tied))
 
 
 def _has_weights(folder: Path) -> bool:

@@ -17,6 +17,7 @@ class Overrides:
     tokenizer_revision: str | None = None
     config: Mapping[str, Any] | None = None  # settings of config.json
     download_dir: str | None = None
+    for_pooling: bool = False  # it is loaded to embed, so it may lack a head
 
     def tokenizer_folder(self, model: str, model_folder: Path) -> Path:
         if self.tokenizer in (None, model) and not self.tokenizer_revision:

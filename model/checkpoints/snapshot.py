@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
+from pallasite.model.checkpoints.embedding_config import EMBEDDING_FILES, is_embedding_file
 from pallasite.model.checkpoints.hub import NAMED_TEMPLATES, weight_files, weight_names
 from pallasite.model.checkpoints.saved import MANIFEST
 from pallasite.model.errors import CheckpointError
@@ -23,7 +24,7 @@ DIGESTED_FILES = (
     "chat_template.json",
     MANIFEST,  # it has the checksums of a saved model's weights
 )
-MODEL_FILES = ("config.json", "generation_config.json", MANIFEST)  # the other small files are the tokenizer's
+MODEL_FILES = ("config.json", "generation_config.json", MANIFEST)
 SAMPLE_BYTES = 4096  # from the middle of each tensor: training changes them all, and reading all takes minutes
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 
@@ -42,8 +43,8 @@ class FolderSnapshot:
             raise CheckpointError(f"{error.filename} cannot be read ({error.strerror}); mend it") from None
 
     def take_tokenizer_of(self, other: "FolderSnapshot") -> None:
-        own = {name: content for name, content in self.small_files.items() if name in MODEL_FILES}
-        self.small_files = own | {name: data for name, data in other.small_files.items() if name not in MODEL_FILES}
+        own = {name: content for name, content in self.small_files.items() if not _is_tokenizers(name)}
+        self.small_files = own | {name: data for name, data in other.small_files.items() if _is_tokenizers(name)}
 
     def finish_reading(self) -> None:
         """Call it once the weights are loaded, while the system still caches them. The folder is not read again."""
@@ -61,6 +62,7 @@ class FolderSnapshot:
 
     @property
     def named_templates_digest(self) -> str:
+        """Of every small file that `model_digest` leaves out, so of the embedding settings too."""
         return self._digest_of(sorted(self.small_files.keys() - DIGESTED_FILES)).hexdigest()
 
     def _digest_of(self, names: Iterable[str]) -> "hashlib._Hash":
@@ -76,13 +78,18 @@ class FolderSnapshot:
         return b"".join(name.encode() + sample for name, sample in samples)
 
     def _small_file_names(self) -> list[str]:
-        paths = [*(self._folder / name for name in DIGESTED_FILES), *self._folder.glob(NAMED_TEMPLATES)]
+        patterns = (*DIGESTED_FILES, NAMED_TEMPLATES, *EMBEDDING_FILES)
+        paths = [path for pattern in patterns for path in self._folder.glob(pattern)]
         return [path.relative_to(self._folder).as_posix() for path in paths if path.is_file()]
 
     def _file_versions(self) -> dict[Path, tuple[int, int]]:
         paths = [self._folder / name for name in (*self._small_file_names(), *self._weight_names)]
         statuses = {path: path.stat() for path in paths if path.is_file()}
         return {path: (status.st_size, status.st_mtime_ns) for path, status in statuses.items()}
+
+
+def _is_tokenizers(name: str) -> bool:
+    return name not in MODEL_FILES and not is_embedding_file(name)
 
 
 def _sample_tensors(path: Path) -> list[tuple[str, bytes]]:

@@ -38,7 +38,8 @@ class Identity:
     model: str
     model_digest: str
     settings: dict[str, Any]  # only those that are not at their default, so that a release may add new ones
-    named_templates_digest: str | None = None  # a job file without it is resumed without that check
+    # Of the named chat templates and the embedding settings. A job file without it is resumed without that check.
+    named_templates_digest: str | None = None
     table_digests: list[str] = dataclasses.field(default_factory=list)  # of the last tables that the job wrote
     format_version: int = FORMAT_VERSION  # that of its first run
 
@@ -82,7 +83,7 @@ class Identity:
         elif self.model_digest != first.model_digest:
             problem = f"another model ({first.model}, as it was then)"
         elif first.named_templates_digest not in (None, self.named_templates_digest):
-            problem = f"other chat templates (those of {first.model}, as it was then)"
+            problem = f"other chat templates or embedding settings (those of {first.model}, as it was then)"
         elif self.settings != first.settings:
             names = sorted({*first.settings, *self.settings})
             changes = ((name, first.settings.get(name, ...), self.settings.get(name, ...)) for name in names)

@@ -12,7 +12,7 @@ from pallasite.batch import records
 from pallasite.batch.entries import Entry
 from pallasite.batch.records import Record
 from pallasite.model.errors import OptionError, RequestError
-from pallasite.protocol import ApiError, prepare
+from pallasite.protocol import EMBEDDINGS_URL, RESPONSES_URL, ApiError, prepare
 from pallasite.protocol.bodies import CompletionBody, Sampling
 from pallasite.protocol.settings import completion_params
 from pallasite.runtime.config.sampling_params import NO_SEED, SamplingParams
@@ -65,6 +65,8 @@ class Instructions:
 
     def check_model(self, engine: "Engine") -> None:
         """A mistake in the job's own settings would fail every line."""
+        if self.dialect == "openai" and not engine.blueprint.has_head:  # its lines ask for embeddings
+            return
         params = dataclasses.replace(self.sampling, n=1, seed=0)
         engine.make_request(
             {"prompt_token_ids": [0]}, params, "even the shortest prompt", stop_at_context=self.dialect == "simple"
@@ -107,10 +109,18 @@ class Instructions:
             raise ApiError(f"method is {reprlib.repr(method)}, but must be POST", param="method")
         if body.get("seed") == NO_SEED:
             body = body | {"seed": None}
-        defaults = self.settings | {"seed": self._seed_of(entry)}
+        defaults = self._body_defaults(entry, fields["url"])
         body = body | {name: value for name, value in defaults.items() if body.get(name) is None}
         call = prepare(engine, fields["url"], body, self.model_names)
         return self._once_finished(entry, call.requests, lambda: records.openai_record(entry, call.response()))
+
+    def _body_defaults(self, entry: Entry, url: Any) -> dict[str, Any]:
+        if url == EMBEDDINGS_URL:  # nothing is sampled
+            return {"truncate_prompt_tokens": self.sampling.truncate_prompt_tokens}
+        defaults = self.settings | {"seed": self._seed_of(entry)}
+        if url == RESPONSES_URL:
+            defaults["max_output_tokens"] = defaults.pop("max_tokens", None)
+        return defaults
 
     def _once_finished(self, entry: Entry, requests: list[Request], success: Callable[[], Record]) -> Work:
         def record() -> Record:

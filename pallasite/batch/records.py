@@ -93,10 +93,7 @@ def answer_in(record: dict[str, Any]) -> dict[str, Any]:
     """The answer's fields as the simple dialect names them, whichever the record has. `error` is its message."""
     answer = {name: record[name] for name in record.keys() & OWN_FIELDS - {"line"}}
     if "line" not in record and record["response"]:
-        choices, usage = (record["response"]["body"][name] for name in ("choices", "usage"))
-        texts = [each["message"]["content"] if "message" in each else each["text"] for each in choices]
-        values = texts[0] or "", choices[0]["finish_reason"], usage["prompt_tokens"], usage["completion_tokens"]
-        answer |= dict(zip(ANSWER_FIELDS, values, strict=True)) | ({"outputs": choices} if len(choices) > 1 else {})
+        answer |= _answer_in_body(record["response"]["body"])
     return answer | {"error": record["error"] and record["error"]["message"]}
 
 
@@ -109,6 +106,22 @@ def is_cut_off(record: dict[str, Any]) -> bool:
 
 def could_begin_record(data: bytes) -> bool:
     return any(data.startswith(opening) or opening.startswith(data) for opening in OPENINGS)
+
+
+def _answer_in_body(body: dict[str, Any]) -> dict[str, Any]:
+    usage = body["usage"]
+    if "data" in body:  # embeddings
+        return dict(zip(ANSWER_FIELDS, ("", None, usage["prompt_tokens"], 0), strict=True)) | {"outputs": body["data"]}
+    if "output" in body:  # from /v1/responses
+        items = body["output"]
+        text = "".join(part["text"] for item in items if item["type"] == "message" for part in item["content"])
+        ending = "tool_calls" if any(item["type"] == "function_call" for item in items) else "stop"
+        reason = "length" if body["status"] == "incomplete" else ending
+        return dict(zip(ANSWER_FIELDS, (text, reason, usage["input_tokens"], usage["output_tokens"]), strict=True))
+    choices = body["choices"]
+    texts = [each["message"]["content"] if "message" in each else each["text"] for each in choices]
+    values = texts[0] or "", choices[0]["finish_reason"], usage["prompt_tokens"], usage["completion_tokens"]
+    return dict(zip(ANSWER_FIELDS, values, strict=True)) | ({"outputs": choices} if len(choices) > 1 else {})
 
 
 def _with_answer(entry: Entry, record: dict[str, Any]) -> Record:

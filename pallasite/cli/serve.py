@@ -26,13 +26,20 @@ def serve(
     upload_timeout: Annotated[float, typer.Option(help="A body that stalls for this many seconds gets 408.")] = (
         ServerOptions.upload_timeout
     ),
+    allowed_origins: Annotated[
+        list[str] | None, typer.Option(help="Let web pages from this origin call the server; repeat it for more.")
+    ] = None,
     drain_seconds: Annotated[int, typer.Option(min=0, help="How long calls may go on after SIGTERM.")] = 25,
     *,
     options: EngineOptions,
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
     checked = ServerOptions(
-        api_key=api_key, served_model_name=served_model_name, max_queue=max_queue, upload_timeout=upload_timeout
+        api_key=api_key,
+        served_model_name=served_model_name,
+        max_queue=max_queue,
+        upload_timeout=upload_timeout,
+        allowed_origins=allowed_origins,
     )
     from pallasite.server import create_app, process
 

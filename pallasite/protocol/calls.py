@@ -1,6 +1,5 @@
-"""One call to a generating endpoint: its engine requests, and its response."""
+"""One call for a completion or a chat: its engine requests, and its response."""
 
-import reprlib
 import time
 import uuid
 from collections.abc import Sequence
@@ -48,9 +47,10 @@ class Call:
         self.body = body
         self.requests = requests
         self.echoes = isinstance(body, CompletionBody) and body.echo
-        self.has_logprobs = requests[0].params.logprobs is not None
+        self.streamed = body.stream
+        self.has_many_numbers = requests[0].params.logprobs is not None
+        self.model = model
         self._endpoint = endpoint
-        self._model = model
         self._created = int(time.time())
 
     def response(self) -> dict[str, Any]:
@@ -67,7 +67,7 @@ class Call:
 
     def envelope(self, streamed: bool) -> dict[str, Any]:
         kind = self._endpoint.chunk_object if streamed else self._endpoint.response_object
-        return {"id": self.id, "object": kind, "created": self._created, "model": self._model}
+        return {"id": self.id, "object": kind, "created": self._created, "model": self.model}
 
     def choices(self, streamed: bool) -> list[Choice]:
         owners = [request for request in self.requests for _ in request.completions]
@@ -87,9 +87,6 @@ class Call:
 
 
 def prepare(engine: "Engine", url: str, body: Any, model_names: Sequence[str] | None) -> Call:
-    """Check a body and tokenize it, or raise an `ApiError`. With `model_names=None`, any model name is accepted."""
-    if not isinstance(url, str) or url not in ENDPOINTS:
-        raise ApiError(f"the url {reprlib.repr(url)} is not supported; use {' or '.join(ENDPOINTS)}", 404, "url")
     endpoint = ENDPOINTS[url]
     for other_url, other in ENDPOINTS.items():
         field = other.input_field

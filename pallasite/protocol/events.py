@@ -19,6 +19,7 @@ class Events:
 
     def __init__(self, call: Call) -> None:
         self._call, self._choices, self._generated = call, call.choices(streamed=True), 0
+        self.has_slow_chunks = call.has_many_numbers and call.echoes
         self._num_reasoning_tokens = 0
         self._options = call.body.stream_options
         self._opening = f'data: {to_json(call.envelope(streamed=True))[:-1]},"choices":['
@@ -44,6 +45,7 @@ class Events:
 
 
 def whole_json(response: dict[str, Any]) -> str:
-    """A choice at a time, since no other thread runs while the encoder does."""
-    choices = ",".join([to_json(choice) for choice in response.pop("choices")])
-    return f'{to_json(response)[:-1]},"choices":[{choices}]}}'
+    """A choice, an item or an embedding at a time, since no other thread runs while the encoder does."""
+    [name] = response.keys() & {"choices", "output", "data"}
+    entries = ",".join([to_json(entry) for entry in response.pop(name)])
+    return f'{to_json(response)[:-1]},"{name}":[{entries}]}}'

@@ -21,16 +21,21 @@ def model_name(asked: str | None, served: Sequence[str] | None) -> str:
     return asked or (served[0] if served else "")
 
 
-def completion_prompts(reader: PromptReader, body: CompletionBody) -> list[Prompt]:
-    prompts: Any = body.prompt
-    if isinstance(prompts, str) or (isinstance(prompts, list) and prompts and type(prompts[0]) is int):
-        prompts = [prompts]
-    if isinstance(prompts, list) and len(prompts) * body.n > MAX_CHOICES:
-        counts = f"there are {len(prompts):,} prompts and n is {body.n}"
-        raise ApiError(f"{counts}, but one call gives at most {MAX_CHOICES:,} choices; split it", param="prompt")
+def listed_prompts(given: Any, field: str) -> list[Any]:
+    """From OpenAI's four forms to a list of strings, or of lists."""
+    is_one = isinstance(given, str) or (isinstance(given, list) and given and type(given[0]) is int)
+    prompts = [given] if is_one else given
     if not isinstance(prompts, list) or set(map(type, prompts)) not in ({str}, {list}):
         forms = "a string, a list of token ids, or a list of either"
-        raise ApiError(f"prompt is {reprlib.repr(body.prompt)}, but must be {forms}", param="prompt")
+        raise ApiError(f"{field} is {reprlib.repr(given)}, but must be {forms}", param=field)
+    return prompts
+
+
+def completion_prompts(reader: PromptReader, body: CompletionBody) -> list[Prompt]:
+    prompts = listed_prompts(body.prompt, "prompt")
+    if len(prompts) * body.n > MAX_CHOICES:
+        counts = f"there are {len(prompts):,} prompts and n is {body.n}"
+        raise ApiError(f"{counts}, but one call gives at most {MAX_CHOICES:,} choices; split it", param="prompt")
     if isinstance(prompts[0], list):
         return [{"prompt_token_ids": token_ids} for token_ids in prompts]
     if body.add_special_tokens:

@@ -12,15 +12,29 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from pallasite.async_llm import AsyncLLM
 from pallasite.model.errors import PallasiteError
-from pallasite.protocol import CHAT_URL, COMPLETIONS_URL, ApiError, bodies, settings, tokenizing
+from pallasite.protocol import (
+    CHAT_URL,
+    COMPLETIONS_URL,
+    EMBEDDINGS_URL,
+    RESPONSES_URL,
+    ApiError,
+    bodies,
+    settings,
+    tokenizing,
+)
+from pallasite.protocol.embeddings import EmbeddingsBody
+from pallasite.protocol.endpoints import URLS
 from pallasite.protocol.events import to_json
+from pallasite.protocol.responses.body import NOTHING_STORED, SEND_ALL, ResponsesBody
 from pallasite.server.options import ServerOptions
-from pallasite.server.service import Service, as_api_error, json_response
+from pallasite.server.service import UNENFORCED_HEADER, Service, as_api_error, json_response
 from pallasite.server.transport import read_body, while_connected
+from pallasite.server.vllm_metrics import WithVllmNames
 
 ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 408: {"connection": "close"}, 429: {"retry-after": "1"}}
 CLIENT_GONE = 499  # nobody reads it
@@ -28,6 +42,8 @@ SCHEMA_REFERENCE = "#/components/schemas/{model}"
 BODIES: dict[str, type[bodies.Fields]] = {
     COMPLETIONS_URL: bodies.CompletionBody,
     CHAT_URL: bodies.ChatBody,
+    RESPONSES_URL: ResponsesBody,
+    EMBEDDINGS_URL: EmbeddingsBody,
     "/tokenize": bodies.TokenizeBody,
     "/detokenize": bodies.DetokenizeBody,
 }
@@ -40,10 +56,15 @@ def create_app(
     served_model_name: str | Sequence[str] | None = None,
     max_queue: int = ServerOptions.max_queue,
     upload_timeout: float = ServerOptions.upload_timeout,
+    allowed_origins: str | Sequence[str] | None = None,
 ) -> FastAPI:
     """An ASGI app, to run or to mount. It starts to warm `llm` up at once, and leaves closing it to the caller."""
     options = ServerOptions(
-        api_key=api_key, served_model_name=served_model_name, max_queue=max_queue, upload_timeout=upload_timeout
+        api_key=api_key,
+        served_model_name=served_model_name,
+        max_queue=max_queue,
+        upload_timeout=upload_timeout,
+        allowed_origins=allowed_origins,
     )
     service = Service(llm, options.model_names or [llm.model], max_queue)
     app = FastAPI(title="Pallasite", version=importlib.metadata.version("pallasite"), openapi_url=None)
@@ -51,10 +72,11 @@ def create_app(
     guarded = APIRouter(dependencies=[Depends(_key_check(api_key))] if api_key else [])
     _add_posts(guarded, service, upload_timeout)
     _add_models(guarded, service)
+    readings = WithVllmNames(service.metrics.registry, service.model_names[0])
 
     @_get(guarded, "/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(readings), media_type=CONTENT_TYPE_LATEST)
 
     @_get(guarded, "/openapi.json", include_in_schema=False)
     def description() -> Response:
@@ -70,7 +92,20 @@ def create_app(
     app.include_router(guarded)
     for kind in (PallasiteError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, partial(_error_response, service))
+    if options.origins:
+        _allow_origins(app, options.origins)
     return app
+
+
+def _allow_origins(app: FastAPI, origins: Sequence[str]) -> None:
+    """Preflights are answered before any route, so they need no key: a browser sends none with them."""
+    app.add_middleware(
+        CORSMiddleware,
+        allow_origins=origins,
+        allow_methods=("GET", "HEAD", "POST"),
+        allow_headers=("*",),
+        expose_headers=("retry-after", UNENFORCED_HEADER),
+    )
 
 
 def _get(router: APIRouter | FastAPI, path: str, include_in_schema: bool = True) -> Callable[[Callable[..., Any]], Any]:
@@ -96,10 +131,14 @@ def _add_posts(router: APIRouter, service: Service, upload_timeout: float) -> No
         body = {"required": True, "content": {"application/json": {"schema": schema}}}
         router.post(url, name="post", summary=f"POST {url}", openapi_extra={"requestBody": body})(post)
 
-    add(COMPLETIONS_URL, partial(service.generate, COMPLETIONS_URL))
-    add(CHAT_URL, partial(service.generate, CHAT_URL))
+    for url in URLS:
+        add(url, partial(service.generate, url))
     add("/tokenize", partial(service.look_up, tokenizing.tokenize))
     add("/detokenize", partial(service.look_up, tokenizing.detokenize))
+
+    @router.api_route(RESPONSES_URL + "/{path:path}", methods=["GET", "POST", "DELETE"], include_in_schema=False)
+    async def stored_response() -> Response:
+        raise ApiError(f"{NOTHING_STORED}, and has only POST {RESPONSES_URL}; {SEND_ALL}", 404)
 
 
 def _add_models(router: APIRouter, service: Service) -> None:

@@ -1,4 +1,4 @@
-"""What /metrics reports. The names are vLLM's, after the prefix."""
+"""What /metrics reports."""
 
 import jax.monitoring
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
@@ -10,6 +10,7 @@ from pallasite.step_thread import StepThread
 
 SECONDS = [float(f"{digit}e{power}") for power in range(-3, 3) for digit in (1, 1.5, 2, 3, 5, 7)]
 TOKENS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
+ANSWERED = {"stop", "length", "tool_calls"}
 
 COMPILATIONS = Counter("pallasite_compilations", "Programs compiled or loaded. Flat once warm.", registry=None)
 
@@ -54,7 +55,9 @@ class Metrics:
         self._prefix_hits = counter("prefix_cache_hits", "Prompt tokens found in the prefix cache.")
         self._generated = counter("generation_tokens", "Tokens generated.")
         self._preemptions = counter("num_preemptions", "Times that a sequence gave up its pages.")
-        self._finished = counter("sequences_finished", "By stop, length, abort or error.", "finished_reason")
+        self._finished = counter(
+            "sequences_finished", "By stop, length, tool_calls, abort or error.", "finished_reason"
+        )
         self.errors = counter("http_errors", "Error responses.", "status")
         self._last_token_times: dict[Completion, float] = {}
 
@@ -80,8 +83,8 @@ class Metrics:
             self._last_token_times.pop(completion, None)
             self._finished.labels(reason).inc()
             self._preemptions.inc(completion.sequence.num_preemptions)
-            if reason in ("stop", "length"):
+            if reason in ANSWERED:
                 self._output_length.observe(len(completion.token_ids))
-        if set(reasons) <= {"stop", "length"}:
+        if set(reasons) <= ANSWERED:
             self._prompt_length.observe(len(request.prompt_token_ids))
             self._latency.observe(max(each.last_token_time for each in completions) - request.arrival_time)

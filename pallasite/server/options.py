@@ -1,5 +1,7 @@
 """The options of the app, apart from the engine's."""
 
+import contextlib
+import json
 import math
 import re
 from collections.abc import Sequence
@@ -8,6 +10,8 @@ from dataclasses import dataclass
 from pallasite.model.errors import OptionError
 from pallasite.runtime.config.declared import is_real, is_whole
 
+ORIGIN = r"\*|[a-z][a-z0-9+.-]*://[a-z0-9._\[\]:-]+"
+
 
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:
@@ -15,6 +19,7 @@ class ServerOptions:
     served_model_name: str | Sequence[str] | None = None
     max_queue: int = 2048
     upload_timeout: float = 30
+    allowed_origins: str | Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         if self.api_key is not None and not (isinstance(self.api_key, str) and re.fullmatch("[!-~]+", self.api_key)):
@@ -25,8 +30,27 @@ class ServerOptions:
             raise OptionError(f"max_queue is {self.max_queue!r}, but must be a whole number of at least 1")
         if not (is_real(self.upload_timeout) and 0 < self.upload_timeout < math.inf):
             raise OptionError(f"upload_timeout is {self.upload_timeout!r}, but must be a number of seconds above 0")
+        for origin in self.origins:
+            if not re.fullmatch(ORIGIN, origin):
+                wanted = "a scheme and a host with no path, such as http://localhost:3000, or *"
+                raise OptionError(f"allowed_origins has {origin!r}, but an origin is {wanted}")
+
+    @property
+    def origins(self) -> list[str]:
+        """As browsers spell them."""
+        given = () if self.allowed_origins is None else self.allowed_origins
+        entries = given if isinstance(given, list | tuple | set) else [given]
+        return [origin.strip().lower().removesuffix("/") for entry in entries for origin in _listed(str(entry))]
 
     @property
     def model_names(self) -> Sequence[str]:
         names = self.served_model_name
         return () if names is None else names if isinstance(names, list | tuple) else [names]  # type: ignore[list-item]
+
+
+def _listed(entry: str) -> list[str]:
+    """vLLM's flag takes a JSON list."""
+    with contextlib.suppress(ValueError):
+        if entry.lstrip().startswith("["):
+            return list(map(str, json.loads(entry)))
+    return entry.split(",")

@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 from fastapi import Response
 
 from pallasite.async_llm import AsyncLLM
-from pallasite.protocol import CHAT_URL, COMPLETIONS_URL, ApiError, Call, prepare, read_json
-from pallasite.protocol.events import Events, to_json, whole_json
+from pallasite.protocol import CHAT_URL, COMPLETIONS_URL, AnyCall, ApiError, prepare, read_json
+from pallasite.protocol.endpoints import events_of
+from pallasite.protocol.events import to_json, whole_json
 from pallasite.runtime.features.grammars.caller import Caller
 from pallasite.server.metrics import Metrics
 from pallasite.server.transport import EventStream
@@ -39,7 +40,7 @@ class Service:
         self.metrics = Metrics(self.steps)
         self.steps.observers.append(self.metrics)
         # Each kind of slow work waits only behind its own kind.
-        self._short, self._long, self._grammars, self._logprobs = map(ThreadPoolExecutor, (2, 2, 4, 2))
+        self._short, self._long, self._grammars, self._numbers = map(ThreadPoolExecutor, (2, 2, 4, 2))
         self._long_grammars = ThreadPoolExecutor(2)
         self._being_read = 0
         self._stop_reason: str | None = None
@@ -102,14 +103,14 @@ class Service:
             response.headers[UNENFORCED_HEADER] = ", ".join(sorted(caller.unenforced_keywords))
         return response
 
-    async def _answer(self, call: Call) -> Response:
-        if call.body.stream:
+    async def _answer(self, call: AnyCall) -> Response:
+        if call.streamed:
             return EventStream(self._events(call))
         try:
             await self.steps.finish(call.requests)
         except Exception as error:
             raise as_api_error(error) from None
-        lane = self._logprobs if call.has_logprobs else self._short
+        lane = self._numbers if call.has_many_numbers else self._short
         return json_response(await _on(lane, lambda: whole_json(call.response())))
 
     async def look_up(self, answer: Callable[..., dict[str, Any]], data: bytes) -> Response:
@@ -127,13 +128,13 @@ class Service:
                 lane = self._grammars if _has_grammar(read_json(data)) else self._short
             return await _on(lane, caller.run, lambda: use(read_json(data)))
 
-    async def _events(self, call: Call) -> AsyncGenerator[str, None]:
-        events, echoes_logprobs = Events(call), call.has_logprobs and call.echoes
+    async def _events(self, call: AnyCall) -> AsyncGenerator[str, None]:
+        events = events_of(call)
         try:
             async with contextlib.aclosing(self.steps.run(call.requests, streamed=True)) as news:
                 async for pieces in news:
-                    slow = echoes_logprobs or len(pieces) > MOST_PIECES_ON_THE_LOOP
-                    yield await _on(self._logprobs, events.chunks, pieces) if slow else events.chunks(pieces)
+                    slow = events.has_slow_chunks or len(pieces) > MOST_PIECES_ON_THE_LOOP
+                    yield await _on(self._numbers, events.chunks, pieces) if slow else events.chunks(pieces)
         except Exception as error:  # the status has gone out, so the stream must carry it
             failure = as_api_error(error)
             self.metrics.errors.labels(failure.status).inc()
@@ -156,7 +157,9 @@ class Service:
 def _has_grammar(body: Any) -> bool:
     if not isinstance(body, dict):
         return False
-    return bool(body.get("structured_outputs")) or body.get("response_format") not in (None, {"type": "text"})
+    text = body.get("text")
+    format = text.get("format") if isinstance(text, dict) else body.get("response_format")
+    return bool(body.get("structured_outputs")) or format not in (None, {"type": "text"})
 
 
 async def _on(lane: ThreadPoolExecutor, work: Callable[..., T], *arguments: Any) -> T:

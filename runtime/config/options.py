@@ -60,6 +60,7 @@ OTHER_SPELLINGS: dict[str, dict[str, Any]] = {
     },
     "kv_cache_dtype": {"fp8_e4m3": "fp8"},
     "load_format": {"safetensors": "auto", "hf": "auto"},
+    "runner": {"generate": "auto"},
     "max_model_len": {"-1": None, "auto": None},
 }
 
@@ -104,6 +105,9 @@ class EngineOptions:
         None,
         one_of("auto", *REASONING_FORMATS),
         "Separate the reasoning of every chat, in this format. Default: only if a request has tools or asks about it.",
+    )
+    runner: str = setting(
+        "auto", one_of("auto", "pooling"), "pooling also embeds with a model that has no sentence-transformers files."
     )
     load_format: str = setting("auto", one_of("auto", "dummy"), "dummy draws random weights, for measuring speed.")
     revision: str | None = setting(None, TEXT, "Branch, tag or commit of a model on the hub.")

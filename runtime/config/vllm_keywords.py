@@ -21,10 +21,11 @@ NEEDLESS = frozenset(
         *("guided_decoding_backend", "limit_mm_per_prompt", "mm_processor_kwargs"),
     }
 )
-# With one of these values, each asks for what happens anyway. With what to do about any other.
+EMBEDDING_TASKS = "embed", "embedding"  # as a `task` or a `convert`, they mean runner="pooling"
+# With one of these values, each asks for what the engine does. With what to do about any other.
 ONLY_USUAL = {
-    "task": (("auto", "generate"), "leave it out"),
-    "runner": (("auto", "generate"), "leave it out"),
+    "task": (("auto", "generate", *EMBEDDING_TASKS), "it only generates and embeds"),
+    "convert": (("auto", "none", *EMBEDDING_TASKS), "it only generates and embeds"),
     "device": (("auto", "cuda"), "the engine takes a GPU if there is one; set JAX_PLATFORMS=cpu to keep it off"),
     "cpu_offload_gb": ((0,), "set quantization to make the weights fit"),
     "data_parallel_size": ((1,), "use run_batch with replicas, or several servers"),
@@ -46,6 +47,8 @@ def read_options(keywords: Mapping[str, Any], other_advice: str = "docs/referenc
         if keywords[name] is not None and keywords[name] not in usual:
             shown = "as a string" if name == "hf_token" else f"as {reprlib.repr(keywords[name])}"
             raise OptionError(f"Pallasite does not support {name} {shown}; {advice}", param=name)
+    if keywords.get("task") in EMBEDDING_TASKS or keywords.get("convert") in EMBEDDING_TASKS:
+        options["runner"] = "pooling"
     read = EngineOptions(**options)
     if in_config := {name: keywords[name] for name in IN_CONFIG if keywords.get(name) is not None}:
         return dataclasses.replace(read, hf_overrides={**in_config, **(read.hf_overrides or {})})

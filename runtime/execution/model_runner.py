@@ -71,6 +71,11 @@ class ModelRunner:
         ]
         jax.block_until_ready(results)
 
+    def warm_up_taps(self, token_bucket: int, taps: Taps) -> None:
+        packed = pack_step(StepPlan(), token_bucket, self.programs.geometry)
+        kept = self._on_every_host(Worker.forward, packed, *taps.tables, num_kept_rows=taps.num_kept_rows)
+        jax.block_until_ready(kept)
+
     def token_bucket(self, plan: StepPlan) -> int:
         return _bucket_for(plan.num_tokens, self.programs.token_buckets)
 

@@ -51,27 +51,17 @@ PROBE = Attachment[Probe]()
 
 
 class Probes(Feature):
-    def __init__(self, runner: ModelRunner) -> None:
+    def __init__(self, runner: ModelRunner, usual_probe: Probe | None = None) -> None:
+        """The programs for `usual_probe` are compiled in the warm-up, and any others on first use."""
         self._runner = runner
+        self._usual_probe = usual_probe
 
     def takes_part_in(self, plan: StepPlan) -> bool:
         return any(PROBE.of(chunk.sequence) for chunk in plan.chunks)
 
     def before_forward(self, step: Step) -> None:
-        programs = self._runner.programs
         probes = {place: probe for place, chunk in enumerate(step.plan.chunks) if (probe := PROBE.of(chunk.sequence))}
-        steering = [(place, *entry) for place, probe in probes.items() for entry in probe.vectors.items()]
-        kept_depths = sorted({depth for probe in probes.values() for depth in probe.kept_depths.values()})
-
-        max_sequences = min(self._runner.token_bucket(step.plan), programs.capacity.num_slots)
-        num_vectors = _next_power(VECTOR_BUCKET_BASE, max(len(steering), VECTOR_BUCKET_BASE))
-        tables = TapTables.blank(programs.model.config, max_sequences, 1 + num_vectors)
-        for row, (place, depth, vector) in enumerate(steering, 1):
-            tables.vectors[row] = vector
-            tables.vector_rows[depth, place] = row
-        tables.kept_rows[kept_depths] = range(1, len(kept_depths) + 1)
-        num_kept = min(_next_power(KEPT_BUCKET_BASE, len(kept_depths)), len(tables.kept_rows))
-        step.taps = Taps(tables, 1 + num_kept)
+        step.taps = self._taps(probes, self._runner.token_bucket(step.plan))
 
     def amend(self, update: SequenceUpdate, chunk: Chunk, step: Step) -> SequenceUpdate:
         probe = PROBE.of(update.sequence)
@@ -82,6 +72,27 @@ class Probes(Feature):
         # Copies, so that one sequence's rows do not keep the whole step's alive.
         states = {layer: kept[rows[depth], chunk.token_rows].copy() for layer, depth in probe.kept_depths.items()}
         return update._replace(hidden_states=states)
+
+    def warm_up(self) -> None:
+        if self._usual_probe:
+            for bucket in self._runner.programs.token_buckets:
+                self._runner.warm_up_taps(bucket, self._taps({0: self._usual_probe}, bucket))
+
+    def _taps(self, probes: Mapping[int, Probe], token_bucket: int) -> Taps:
+        """`probes` are by their chunk's place in the step."""
+        programs = self._runner.programs
+        steering = [(place, *entry) for place, probe in probes.items() for entry in probe.vectors.items()]
+        kept_depths = sorted({depth for probe in probes.values() for depth in probe.kept_depths.values()})
+
+        max_sequences = min(token_bucket, programs.capacity.num_slots)
+        num_vectors = _next_power(VECTOR_BUCKET_BASE, max(len(steering), VECTOR_BUCKET_BASE))
+        tables = TapTables.blank(programs.model.config, max_sequences, 1 + num_vectors)
+        for row, (place, depth, vector) in enumerate(steering, 1):
+            tables.vectors[row] = vector
+            tables.vector_rows[depth, place] = row
+        tables.kept_rows[kept_depths] = range(1, len(kept_depths) + 1)
+        num_kept = min(_next_power(KEPT_BUCKET_BASE, len(kept_depths)), len(tables.kept_rows))
+        return Taps(tables, 1 + num_kept)
 
 
 def _next_power(base: int, least: int) -> int:

@@ -82,6 +82,27 @@ class RequestOutput:
 
 
 @dataclass(frozen=True)
+class EmbeddingOutput:
+    embedding: list[float]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+    def __repr__(self) -> str:
+        return f"EmbeddingOutput(hidden_size={self.hidden_size})"
+
+
+@dataclass(frozen=True)
+class EmbeddingRequestOutput:
+    request_id: str
+    outputs: EmbeddingOutput  # one, despite the name, as in vLLM
+    prompt_token_ids: list[int] = field(repr=False)
+    num_cached_tokens: int
+    finished: bool = True
+
+
+@dataclass(frozen=True)
 class BeamSearchSequence:
     tokens: list[int]  # the prompt's too, as in vLLM
     text: str

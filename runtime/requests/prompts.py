@@ -76,7 +76,7 @@ class PromptReader:
         return self.chat(given, must_fit=must_fit) if isinstance(given, list | tuple) else given
 
     def read(self, prompt: Any, name: str, num_kept_tokens: int | None = None) -> TokenizedPrompt:
-        text, token_ids = self._tokenized(prompt, name, must_fit=num_kept_tokens is None)
+        text, token_ids = self.tokenized(prompt, name, must_fit=num_kept_tokens is None)
         token_ids = token_ids[-num_kept_tokens:] if num_kept_tokens else token_ids
         if not token_ids:
             raise RequestError(f"{name} has no tokens; give at least one", param="prompt")
@@ -92,7 +92,8 @@ class PromptReader:
                 message = f"{name} has the token id {token!r}, but ids run from 0 to {self._vocab_size - 1:,}"
                 raise RequestError(message, param=param)
 
-    def _tokenized(self, prompt: Any, name: str, must_fit: bool) -> TokenizedPrompt:
+    def tokenized(self, prompt: Any, name: str, must_fit: bool) -> TokenizedPrompt:
+        """The ids are not checked yet."""
         match prompt:
             case str(text):
                 return TokenizedPrompt(text, self.encode(text, name, must_fit=must_fit))
