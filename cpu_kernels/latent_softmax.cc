@@ -141,7 +141,7 @@ class TileAttention {
     }
   }
 
-  // Turns one vector of queries' products into softmax weights, which are exactly zero for the keys that they do not see.
+  // Turns the products of a vector of queries into softmax weights, which are exactly zero for keys they do not see.
   void weigh(int first_lane, Partial out) {
     Ints own{};
     for (int lane = 0; lane < kLanes && first_lane + lane < tile_.count; lane++) {
@@ -232,7 +232,8 @@ void attend_by_span(const LatentAttention& a, const AbsorbedQueries& queries, st
   const Partial partials{partial_scratch.take(spans * Partial::floats(a.latents.width)), a.latents.width};
   const auto attention_of = [&](int64_t index) { return TileAttention<Element>(a, queries, tiles[index]); };
 
-  parallel_for(tiles.size(), [&](int64_t index) { attention_of(index).transpose_queries(columns + index * tile_floats); });
+  parallel_for(tiles.size(),
+               [&](int64_t index) { attention_of(index).transpose_queries(columns + index * tile_floats); });
   parallel_for(spans, [&](int64_t task) {
     const auto starts_by_task = [&](const QueryTile& tile) { return tile.first_partial <= task; };
     const int64_t index = std::partition_point(tiles.begin(), tiles.end(), starts_by_task) - tiles.begin() - 1;

@@ -29,7 +29,8 @@ HeadInputs inputs_of(const Mamba& m, int64_t token, int64_t head, float rate) {
   in.b = convolved + m.inner() + head / (m.heads / m.groups) * m.state_size;
   in.c = in.b + m.groups * m.state_size;
   in.gate = projected + head * m.head_size;
-  in.step = std::clamp(softplus(projected[m.inner() + m.channels() + head] + m.step_bias[head]), m.least_step, m.most_step);
+  in.step =
+      std::clamp(softplus(projected[m.inner() + m.channels() + head] + m.step_bias[head]), m.least_step, m.most_step);
   in.decay = std::exp(-rate * in.step);
   in.skip = m.skip[head];
   return in;
@@ -69,7 +70,9 @@ void run_head(const Mamba& m, const StateBatch& batch, int64_t sequence, int64_t
   const int64_t floats = m.state_size * m.head_size;
   static thread_local Scratch<float> scratch;
   float* unkept = scratch.take(floats);
-  const auto state_in = [&](int32_t slot) { return slot == kNoSlot ? unkept : m.slots + (slot * m.heads + head) * floats; };
+  const auto state_in = [&](int32_t slot) {
+    return slot == kNoSlot ? unkept : m.slots + (slot * m.heads + head) * floats;
+  };
   if (batch.start_slots[sequence] == kNoSlot) std::fill_n(unkept, floats, 0.f);
 
   const float rate = std::exp(m.log_rates[head]);

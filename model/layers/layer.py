@@ -1,7 +1,7 @@
 """A layer is a mixer, which moves information between tokens, a feed-forward, which does not, and their norms."""
 
 from dataclasses import dataclass, replace
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -24,9 +24,9 @@ Stream = Float[Array, "tokens width"]  # the residual stream, or its norm
 
 class Mixer(Protocol):
     def __call__(
-        self, ops: Ops, x: Stream, rotation: Rotation | None, cache: KVPages, batch: FlatBatch
-    ) -> tuple[Update, KVPages]:
-        """This device's share of the update, and the cache with the batch's tokens in it."""
+        self, ops: Ops, x: Stream, rotation: Rotation | None, cache: Any, batch: FlatBatch
+    ) -> tuple[Update, Any]:
+        """This device's share of the update, and its pages or state slots with the batch's tokens in them."""
 
 
 class MixerConfig(Protocol):

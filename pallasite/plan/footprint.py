@@ -12,12 +12,12 @@ import jax.numpy as jnp
 from pallasite.model.checkpoints.kept_formats import KeptFormats, random_codes
 from pallasite.model.config import ModelConfig
 from pallasite.model.decoder import Decoder
-from pallasite.model.formats.matrix import Matrix
+from pallasite.model.formats.matrix import AnyMatrix, Matrix, PackedMatrix
 from pallasite.model.layers.cache import BorrowedKV, CacheSpec, FixedState
 from pallasite.model.layers.layer import LayerConfig
 from pallasite.model.ops.reference import Ops
 from pallasite.model.partition import TensorAxes
-from pallasite.model.weights import Name, WeightFormats, Weights
+from pallasite.model.weights import UNPACKED_BLOCKS, Name, WeightFormats, Weights
 from pallasite.plan.roofline import Work
 
 STATE_FLOPS_A_BYTE = 7 / 4  # the delta rule decays each float32, reads it twice and updates it; the others do less
@@ -134,10 +134,13 @@ def _pairs(length: int, window: int | None) -> int:
 
 
 def _zeros(formats: WeightFormats, name: Name, axes: TensorAxes) -> Any:
-    """A tensor in the plain layout."""
+    """A tensor in the plain layout. A matrix that the ops do not pack is given as one that is packed already."""
     shape = axes.shape(name.experts)
     if axes.inputs is None:
         return jnp.zeros(shape, jnp.float32)
+    if name.block in UNPACKED_BLOCKS:
+        format = formats.of(name)
+        return PackedMatrix(jnp.zeros(shape, format.code_type), format, shape)
     if isinstance(formats, KeptFormats) and name in formats.by_name:
         return random_codes(formats.by_name[name], shape)
     return jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), Matrix.abstract(formats.of(name), shape))
@@ -148,11 +151,12 @@ def _sizes_of(config: ModelConfig, ops: Ops, formats: WeightFormats, cache_dtype
     decoder = jax.eval_shape(lambda: Decoder(Weights(functools.partial(_zeros, formats)), config))
 
     def size(*modules: Any, of_experts: bool = False) -> Size:
-        tensors = jax.tree.leaves(modules, is_leaf=lambda node: isinstance(node, Matrix))
+        tensors = jax.tree.leaves(modules, is_leaf=lambda node: isinstance(node, AnyMatrix))
         tensors = [tensor for tensor in tensors if (len(tensor.shape) == 3) == of_experts]
-        matrices = [tensor for tensor in tensors if isinstance(tensor, Matrix)]
-        vectors = _bytes([tensor for tensor in tensors if not isinstance(tensor, Matrix)])
-        return Size(vectors + sum(ops.packed_bytes(m) for m in matrices), sum(math.prod(m.shape) for m in matrices))
+        matrices = [tensor for tensor in tensors if isinstance(tensor, AnyMatrix)]
+        vectors = _bytes([tensor for tensor in tensors if not isinstance(tensor, AnyMatrix)])
+        held = sum(ops.packed_bytes(m) if isinstance(m, Matrix) else m.nbytes for m in matrices)
+        return Size(vectors + held, sum(math.prod(m.shape) for m in matrices))
 
     layers = tuple(
         LayerSize(
