@@ -1,9 +1,12 @@
 """Checkpoints that auto-round, compressed-tensors and bitsandbytes wrote, against those tools' own decoding."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 import tiny
+from fixtures import gguf_cases
 from fixtures import quantized_cases as cases
+from safetensors.numpy import load_file
 
 from pallasite import LLM
 from pallasite.model.checkpoints.loading import Blueprint
@@ -121,14 +124,41 @@ def test_scales_of_activations_are_mentioned(tmp_path):
         Blueprint.find(tmp_path)
 
 
-def test_mxfp4_blocks_hold_two_weights_a_byte_lowest_first(tmp_path):
-    """The layout of gpt-oss's files, with values worked out from the OCP's definition of the format."""
-    blocks = np.zeros((2, 3, 2, 16), np.uint8)
-    blocks[1, 2, 1, :2] = 0xF1, 0x5A  # 0.5 and -6, then -1 and 3
-    packed = {"experts.down_proj_blocks": blocks, "experts.down_proj_scales": np.full((2, 3, 2), 125, np.uint8)}
-    config = tiny.LLAMA | {"quantization_config": {"quant_method": "mxfp4"}}
-    source = Blueprint.find(tiny.write_checkpoint(tmp_path, config, tiny.llama_tensors(config) | packed)).source
-    [stored] = [each for each in source.tensors if each.key == "experts.down_proj"]
-    expected = np.zeros((2, 3, 64))
-    expected[1, 2, 32:36] = np.array([0.5, -6, -1, 3]) / 4
-    np.testing.assert_array_equal(stored.read().dequantize(np.float32), expected)
+def test_gpt_oss_experts_in_mxfp4_are_those_of_their_float_twin(tmp_path):
+    """A byte holds two weights, lowest first. The float checkpoint has each expert transposed."""
+    floats = load_file(gguf_cases.write_original(tmp_path / "template", "gpt_oss") / "model.safetensors")
+    config = gguf_cases.config_of("gpt_oss") | {"hidden_size": 64, "intermediate_size": 32}
+    packed, random = dict(floats), np.random.RandomState(0)
+    for key in [key for key in floats if key.endswith(("gate_up_proj", "down_proj"))]:
+        groups = 2 if key.endswith("gate_up_proj") else 1
+        codes = random.randint(0, 16, (5, 64, groups, 32), np.uint8)
+        exponents = random.randint(120, 130, (5, 64, groups), np.uint8)
+        weights = codes.view(ml_dtypes.float4_e2m1fn).astype(np.float32) * 2.0 ** (exponents[..., None] - 127.0)
+        floats[key] = weights.reshape(5, 64, -1).swapaxes(1, 2).astype(np.float32, order="C")
+        del packed[key]
+        packed |= {f"{key}_blocks": codes[..., ::2] | codes[..., 1::2] << 4, f"{key}_scales": exponents}
+    mxfp4 = {"quantization_config": {"quant_method": "mxfp4"}}
+    ours = Blueprint.find(tiny.write_checkpoint(tmp_path / "packed", config | mxfp4, packed)).source
+    theirs = Blueprint.find(tiny.write_checkpoint(tmp_path / "floats", config, floats)).source
+    for block, outputs, inputs in (("experts_in", (32, 32), 64), ("experts_out", (64,), 32)):
+        name = Name(block, 1, experts=5)
+        matrix = ours.read(name, outputs, inputs)
+        assert matrix.format.name == "mxfp4"
+        np.testing.assert_array_equal(matrix.dequantize(np.float32), theirs.read(name, outputs, inputs).values)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gptq_desc_act", "awq"])
+def test_experts_that_are_all_one_quantized_feed_forward_give_its_logprobs(name, tmp_path):
+    def copy_to_experts(tensors):
+        for key in [key for key in tensors if ".mlp." in key]:
+            tensor = tensors.pop(key)
+            tensors.update({key.replace(".mlp.", f".mlp.experts.{expert}."): tensor for expert in range(3)})
+        tensors["model.layers.0.mlp.gate.weight"] = tiny.random_tensor("router", (3, 64))
+
+    cases.edit_tensors(cases.write(tmp_path, name), copy_to_experts)
+    tiny.edit_json(
+        tmp_path / "config.json", model_type="mixtral", num_local_experts=3, rope_theta=1e4, rms_norm_eps=1e-6
+    )
+    llm = LLM(tmp_path, dtype="float32", kernels="xla", tensor_parallel_size=2, **SMALL)
+    np.testing.assert_allclose(llm.score(cases.PROMPT)[0], cases.expected(name)["logprobs"], rtol=0, atol=2e-4)
