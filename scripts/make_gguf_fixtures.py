@@ -46,7 +46,10 @@ def convert(folder: Path) -> bytes:
     )
 
     # Some converters need settings that transformers 5 renames or drops, so they get config.json's own as well.
-    settings = json.loads((folder / "config.json").read_text()) | ModelBase.load_hparams(folder, False)
+    own = json.loads((folder / "config.json").read_text())
+    settings = own | ModelBase.load_hparams(folder, False)
+    if own.get("layer_types"):
+        settings["layer_types"] = own["layer_types"]
     model = get_model_class(architecture)(
         folder, gguf.LlamaFileType.MOSTLY_BF16, folder / "model.gguf", model_name="tiny", hparams=settings
     )

@@ -49,8 +49,8 @@ _BY_NAMES = {
     "llama3 llama-v3 llama-bpe falcon3 midm-2.0 lfm2": PreTokenizer(
         (_words(_THREE_DIGITS),), ignores_merges=True, adds_bos=True
     ),
-    "dbrx smaug-bpe chatglm-bpe": PreTokenizer((_words(_THREE_DIGITS),)),
-    "glm4 glm5": PreTokenizer((_words(_THREE_DIGITS),), ignores_merges=True),
+    "dbrx chatglm-bpe": PreTokenizer((_words(_THREE_DIGITS),)),
+    "smaug-bpe glm4 glm5": PreTokenizer((_words(_THREE_DIGITS),), ignores_merges=True),
     "qwen2 deepseek-r1-qwen megrez": PreTokenizer((_words(_DIGIT),), composes=True),
     "stablelm2": PreTokenizer((_words(_DIGIT),)),
     "qwen35": PreTokenizer((_words(_DIGIT, r"\p{L}\p{M}"),), composes=True),

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from fixtures import gguf_cases
 
+from pallasite.model.checkpoints.gguf.architectures.by_name import ARCHITECTURES
+from pallasite.model.checkpoints.gguf.header import read_header
 from pallasite.model.checkpoints.loading import Blueprint
 from pallasite.model.decoder import Decoder
 from pallasite.model.weights import Weights
@@ -37,3 +39,8 @@ def test_converted_file_has_the_config_and_every_weight_of_its_original(name, tm
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         converted.source.check_all_read(asked, len(converted.config.layers))
+
+
+def test_every_architecture_has_a_converted_file(tmp_path):
+    paths = (gguf_cases.write_converted(tmp_path / f"{name}.gguf", name) for name in gguf_cases.CHANGES)
+    assert {read_header(path).metadata["general.architecture"] for path in paths} == set(ARCHITECTURES)

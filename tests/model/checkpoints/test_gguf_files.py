@@ -114,9 +114,9 @@ def test_commands_take_the_file(model, tmp_path):
     (tmp_path / "in.jsonl").write_text('{"prompt": "a"}\n')
     assert "q4_0" in run("doctor", model)
     assert "q5_0" in json.loads(run("plan", model, "--hardware", "h100", "--json"))["weight_formats"]
-    against = "--against", model.with_name("decoded")
+    against = "--against", model.with_name("decoded"), "--kernels", "xla", "--dtype", "float32"
     quality = json.loads(run("eval", model, "--text", tmp_path / "text.txt", "--window-size", 32, *against, "--json"))
-    assert quality["mean_kl_divergence"] < 1e-3
+    assert quality["mean_kl_divergence"] < 1e-6
     run("batch", tmp_path / "in.jsonl", "-o", tmp_path / "out.jsonl", "--model", model, "--max-tokens", 2)
     assert json.loads((tmp_path / "out.jsonl.job").read_text())["model_digest"] == digest(model)
 

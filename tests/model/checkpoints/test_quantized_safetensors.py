@@ -45,7 +45,7 @@ def test_logprobs_are_those_of_transformers_on_the_decoded_weights(name, tmp_pat
 
 
 @pytest.mark.parametrize("name", ["w4a16", pytest.param("gptq_desc_act", marks=pytest.mark.slow)])
-def test_saved_copy_and_plan_have_the_same_weights_and_bytes(name, tmp_path):
+def test_saved_copy_has_the_same_weights_and_formats(name, tmp_path):
     llm = load(cases.write(tmp_path / "original", name))
     llm.save(tmp_path / "saved")
     ours, theirs = load(tmp_path / "saved")._engine.model, llm._engine.model
@@ -53,8 +53,12 @@ def test_saved_copy_and_plan_have_the_same_weights_and_bytes(name, tmp_path):
     assert ours.plain(qkv).formats == theirs.plain(qkv).formats
     np.testing.assert_array_equal(ours.plain(qkv).dequantize(np.float32), theirs.plain(qkv).dequantize(np.float32))
     assert ours.formats.used == theirs.formats.used
-    planned = Deployment(Blueprint.find(tmp_path / "original", dummy=True), None, EngineOptions())
-    assert planned.weight_bytes == theirs.weight_bytes == ours.weight_bytes
+    assert ours.weight_bytes == theirs.weight_bytes
+
+
+def test_plan_counts_the_bytes_that_are_loaded(tmp_path):
+    planned = Deployment(Blueprint.find(cases.write(tmp_path, "w4a16"), dummy=True), None, EngineOptions())
+    assert planned.weight_bytes == load(tmp_path)._engine.model.weight_bytes
 
 
 def test_module_that_the_file_leaves_unquantized_stays_so(tmp_path):
