@@ -205,7 +205,7 @@ def _describe(matrix: Matrix) -> dict[str, Any]:
 def _arrays_by_key(key: str, matrix: Matrix) -> dict[str, Any]:
     if not isinstance(matrix, MixedMatrix):
         return {f"{key}.{name}": array for name, array in matrix.arrays.items()}
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for index, part in enumerate(matrix.parts):
         arrays |= _arrays_by_key(f"{key}.{index}", part.matrix)
         if part.order is not None:

@@ -103,7 +103,7 @@ class Footprint:
         writers = [
             (count, size) for layer, count, size in self._layer_kinds if type(layer.mixer.cache) is not BorrowedKV
         ]
-        written = tokens * sum(count * size.cache_bytes_a_token for count, size in writers)
+        written: float = tokens * sum(count * size.cache_bytes_a_token for count, size in writers)
         written += 2 * steps * sum(count * size.state_bytes for _, count, size in self._layer_kinds)
         attention = Work(self.attention(cached, tokens).flops, written)
         return self.products(tokens / steps, 1 / steps) * steps, attention
