@@ -10,10 +10,14 @@ from pallasite import PallasiteError
 from pallasite.model.checkpoints.loading import Blueprint
 from pallasite.model.families import family_of
 from pallasite.model.families.checkpoint_config import CheckpointConfig
+from pallasite.model.formats.matrix import Matrix
 from pallasite.model.known_sizes import CONFIGS
 from pallasite.model.ops import gpu
 from pallasite.model.ops.choice import Types, choose_ops
-from pallasite.model.weights import Name
+from pallasite.model.training.calibration import round_calibrated
+from pallasite.model.training.named_tensors import NamedTensors, divergence
+from pallasite.model.training.pruning import keep_layers
+from pallasite.model.weights import Name, WeightFormats
 from pallasite.sharding.mesh import DeviceGroup
 
 
@@ -54,6 +58,19 @@ def test_each_heads_weights_stay_exact_beside_quantized_ones(tmp_path):
     stored = cases.tensors("glm4_moe_lite")["model.layers.0.self_attn.kv_b_proj.weight"]
     np.testing.assert_array_equal(model.plain(Name("latent_up", 0)).values, stored)
     assert model.plain(Name("query_up", 0)).format.name == "int8"
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["deepseek_v3", "lfm2", "granitemoehybrid_dense"])
+def test_calibration_rounds_the_matrices_of_each_mixer(name, tmp_path):
+    model = Blueprint.find(cases.write(tmp_path, name)).load([DeviceGroup.first()])
+    tensors = jax.device_put({tensor: model.plain(tensor) for tensor in model.names})
+    original = keep_layers(NamedTensors(model.config, tensors), [0])  # which has no experts
+    windows = np.random.default_rng(0).integers(0, 256, (8, 40))
+    rounded = round_calibrated(original, WeightFormats("bfloat16", "int8"), windows, lambda done, total: None)
+    matrices = {tensor.block: each for tensor, each in rounded.tensors.items() if isinstance(each, Matrix)}
+    assert {block for block, matrix in matrices.items() if not matrix.format.is_quantized} <= {"latent_up"}
+    assert 0 < divergence(original.log_probabilities(windows), rounded.log_probabilities(windows)) < 0.01
 
 
 def test_lfm2_sizes_its_feed_forward_as_published():
