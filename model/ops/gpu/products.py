@@ -85,7 +85,9 @@ def partial_sums(
     rule = _first_rule(kernels, len(x), matrix, gated)
     if rule is None:
         return activated(_xla_linear(kernels, x, matrix, bias))
-    if activation and not (rule.tile.fuses_activation and activation.function in FUNCTIONS):
+    # Choosing among float levels takes registers, so a tall tile has none left for the gate's sums.
+    is_crowded = matrix.format.level_step is None and rule.tile.rows > 16
+    if activation and not (rule.tile.fuses_activation and not is_crowded and activation.function in FUNCTIONS):
         return activated(linear(kernels, x, matrix, batch, bias))
     tile = _fit_tile(kernels, rule.tile, matrix.format, gated)
     options = {"format": matrix.format, "activation": activation, "tile": tile, "target": kernels.target}
