@@ -103,7 +103,7 @@ class FunctionTool(Fields):
 
 class TextFormat(Fields):
     type: Literal["text", "json_object", "json_schema"] = "text"
-    schema_: dict[str, Any] | None = Field(None, alias="schema")
+    schema_: dict[str, Any] | None = Field(default=None, alias="schema")
     name: str | None = None
     description: str | None = None
     strict: Strict | None = None
@@ -116,7 +116,9 @@ class TextOptions(Fields):
 
 class ReasoningOptions(Fields):
     effort: str | None = None
-    summary: Literal["auto", "concise", "detailed"] | None = Field(None, description="The whole reasoning is returned.")
+    summary: Literal["auto", "concise", "detailed"] | None = Field(
+        default=None, description="The whole reasoning is returned."
+    )
 
 
 class ChatFields(Sampling):

@@ -3,14 +3,17 @@
 import functools
 import json
 
+import huggingface_hub
 import numpy as np
 import pytest
 import tiny
 from fixtures.embedding_models import CASES, MAX_LENGTH, TEXTS, TOO_LONG, expected, write
+from huggingface_hub.utils import filter_repo_objects
 
 from pallasite import LLM, BatchError, CheckpointError, PoolingParams, RequestError, SamplingParams, run_batch
 from pallasite.llm import engine_of
 from pallasite.model.checkpoints.embedding_config import EmbeddingConfig
+from pallasite.model.checkpoints.hub import find_folder
 from pallasite.runtime.driver import Driver
 from pallasite.runtime.features.pooling import Pool
 from pallasite.runtime.requests.embedding import embedding_of
@@ -159,3 +162,33 @@ def test_a_batch_job_embeds_and_does_not_resume_with_other_pooling(embedder, tmp
     assert records["1"]["error"]["code"] == "context_length_exceeded"
     with pytest.raises(BatchError, match="embedding settings"):
         run_batch(source, output, model=embedder("chat"))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({"max_model_len": MAX_LENGTH, "speculative_config": {"method": "ngram"}}, marks=pytest.mark.slow),
+        pytest.param({"tensor_parallel_size": 2, "pipeline_parallel_size": 2}, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_embeddings_match_with_a_full_context_speculation_and_sharding(tmp_path, options):
+    llm = LLM(write(tmp_path, **CASES["every_mode"]), **OPTIONS, **options)
+    ours = vectors(llm, TOO_LONG, truncate_prompt_tokens=-1)
+    np.testing.assert_allclose(ours, expected("every_mode")["truncated"], atol=2e-5, rtol=2e-5)
+
+
+def test_a_download_has_the_pooling_file_but_no_other_models_config(tmp_path, monkeypatch):
+    remote, cache = write(tmp_path / "remote", **CASES["last_token"]), tmp_path / "cache"
+    wanted = {path.relative_to(remote).as_posix() for path in remote.rglob("*.*")}
+
+    def download(repo, allow_patterns, ignore_patterns, **_):
+        listing = [*wanted, "onnx/config.json"]
+        for name in filter_repo_objects(listing, allow_patterns=allow_patterns, ignore_patterns=ignore_patterns):
+            (cache / name).parent.mkdir(exist_ok=True, parents=True)
+            (cache / name).touch()
+        return str(cache)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *arguments, **keywords: None)
+    folder = find_folder("some/model")
+    assert {path.relative_to(folder).as_posix() for path in folder.rglob("*.*")} == wanted
