@@ -4,6 +4,7 @@
 
 #include "attention_bindings.h"
 #include "delta_rule_bindings.h"
+#include "dense_attention_bindings.h"
 #include "latent_bindings.h"
 #include "mamba_bindings.h"
 #include "matmul_bindings.h"

@@ -10,6 +10,8 @@ import jax
 
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")  # each needs more of the processor than the one before
 KERNELS = (
+    "dense_attention",
+    "dense_attention_backward",
     "matmul",
     "grouped_matmul",
     "norm",

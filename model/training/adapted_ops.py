@@ -4,11 +4,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
+from pallasite.cpu_kernels.calls.dense_attention import dense_attention
+from pallasite.cpu_kernels.library import Library
 from pallasite.model.adapters.adapter import LoRATerm
-from pallasite.model.ops.batch import ExpertBatch
+from pallasite.model.ops.attention_types import AttentionSpec, Rotation
+from pallasite.model.ops.batch import ExpertBatch, FlatBatch
+from pallasite.model.ops.reference import total
+from pallasite.model.ops.reference.attention import rotate, split_heads
 from pallasite.model.training.frozen import Frozen, frozen_product
 from pallasite.model.training.low_rank import low_rank_product
 from pallasite.model.training.ops import DifferentiableOps
@@ -30,6 +36,27 @@ class Adapted:
 @dataclass(frozen=True)
 class AdaptedOps(DifferentiableOps):
     """Every matrix is an `Adapted`."""
+
+    library: Library | None = None  # of the native CPU kernels
+
+    def attention(
+        self,
+        qkv: Float[Array, "tokens fused"],
+        rotation: Rotation | None,
+        pages: Any,
+        batch: FlatBatch,
+        spec: AttentionSpec,
+        sinks: Float[Array, "heads"] | None = None,
+    ) -> tuple[Float[Array, "tokens heads*head"], Any]:
+        """The plain op always gives the pages. Where the kernel serves, XLA drops the rest of that op as unused."""
+        attended, pages = super().attention(qkv, rotation, pages, batch, spec, sinks)
+        if not self.library or sinks is not None or spec.soft_cap or spec.alibi_slopes or spec.borrows_cache:
+            return attended, pages
+        queries, keys, values = split_heads(total(qkv), spec)
+        queries, keys = rotate(queries, rotation) * spec.scale, rotate(keys, rotation)
+        reach = jnp.minimum(batch.positions, spec.window - 1) if spec.window else batch.positions
+        attended = dense_attention(self.library, queries, keys, values, jnp.arange(len(keys)) - reach)
+        return checkpoint_name(attended.reshape(len(keys), -1), PRODUCT), pages
 
     def lookup(self, matrix: Any, ids: Int[Array, "tokens"]) -> Float[Array, "tokens inputs"]:
         return _lookup(matrix.frozen, ids)

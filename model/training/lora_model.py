@@ -51,6 +51,7 @@ class LoRAModel:
 
     def __init__(self, model: Model, base: AdapterBase) -> None:
         self.base = base
+        self._library = model.ops.library if isinstance(model.ops, CpuOps) else None
         self._tensors = _frozen_tensors(model)
 
     def new_adapter(
@@ -90,7 +91,7 @@ class LoRAModel:
         if HEAD in adapter.terms:
             raise OptionError("an adapter with a term for the head can be served and exported, but not trained here")
         model = self._adapted(adapter)
-        ops = AdaptedOps(length=token_ids.shape[1])
+        ops = AdaptedOps(length=token_ids.shape[1], library=self._library)
         hidden = model.run_layers(ops, token_ids, positions, self._layer_runner(adapter, token_ids.size))
         # Each row of `hidden` predicts the token after its own.
         next_ids = np.roll(token_ids.ravel(), -1)

@@ -62,6 +62,7 @@ def test_the_loss_falls_on_examples_that_were_held_out(whole):
     assert second < first < before - 1
 
 
+@pytest.mark.slow
 def test_the_loss_of_packed_examples_is_the_engines_on_their_completions(llm, tiny_folder):
     texts = [[tiny.BOS, *(each["prompt"] + each["completion"]).encode(), tiny.EOS] for each in DATA]
     scores = llm.score([{"prompt_token_ids": text} for text in texts])
@@ -166,7 +167,7 @@ def test_the_command_resumes_a_quantized_run_after_a_kill(tiny_folder, tmp_path)
     )
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_defaults_teach_a_real_model_a_style(tmp_path):
     def question(first, second):
         return {"role": "user", "content": f"What is {first} plus {second}?"}

@@ -14,7 +14,7 @@ def slow_but(names, *quick):
     return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
-@pytest.mark.parametrize("name", slow_but(adapters.ADAPTERS, "patterns", "tied_head"))
+@pytest.mark.parametrize("name", slow_but(adapters.ADAPTERS, "patterns"))
 def test_an_export_with_the_adapter_merged_matches_peft(name, tmp_path, command):
     base, adapter = adapters.write_base(tmp_path / "base", name), adapters.write_peft(tmp_path / "adapter", name)
     assert command("export", base, "-o", tmp_path / "merged", "--adapter", adapter).exit_code == 0
@@ -23,7 +23,7 @@ def test_an_export_with_the_adapter_merged_matches_peft(name, tmp_path, command)
     np.testing.assert_allclose(logprobs, adapters.expected(name)["logprobs"], rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", slow_but(adapters.TRAINED, "all_linear"))
+@pytest.mark.parametrize("name", slow_but(adapters.TRAINED))
 def test_logprobs_and_gradients_match_peft(name, tmp_path):
     model = LLM(adapters.write_base(tmp_path / "base", name), dtype="float32", max_model_len=128).lora_model()
     adapter = model.load_adapter(adapters.write_peft(tmp_path / "adapter", name))

@@ -28,6 +28,7 @@ def distance(gradient, exact):
     return np.linalg.norm(gradient - exact) / np.linalg.norm(exact)
 
 
+@pytest.mark.slow
 def test_a_new_adapter_gives_the_engines_logprobs_where_the_mask_asks(llm):
     model = llm.lora_model()
     mask = TOKENS % 3 > 0
@@ -40,8 +41,14 @@ def test_the_backward_pass_in_int8_stays_close_to_the_exact_gradient(llm, tiny_f
     assert 0 < distance(gradient_of(llm), gradient_of(LLM(tiny_folder, dtype="float32"))) < 0.03
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("case", "kernels"), [("llama3", "auto"), ("qwen3_moe", "auto"), ("qwen3_moe", "xla")])
+@pytest.mark.parametrize(
+    ("case", "kernels"),
+    [
+        pytest.param("qwen3_moe", "auto", marks=pytest.mark.slow),
+        pytest.param("llama3", "auto", marks=pytest.mark.exhaustive),
+        pytest.param("qwen3_moe", "xla", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_a_large_quantized_base_is_expanded_in_blocks_and_recomputed(case, kernels, tmp_path, monkeypatch):
     quantized = LLM(cases.write(tmp_path / "base", case), quantization="fp8", kernels=kernels, max_model_len=64)
     quantized.export(tmp_path / "floats")
