@@ -75,6 +75,9 @@ FAMILIES = [
     Case("A100", "glm-4.7-flash", "16-bit", (1, 256)),
     Case("L4", "lfm2-1.2b", "16-bit", (1, 256)),
     Case("H100", "granite-4.0-h-tiny", "16-bit", (1, 256)),
+    # Gated DeltaNet.
+    Case("L4", "qwen3.5-0.8b", "16-bit", (1, 256, 2048)),
+    Case("H100", "qwen3-next-80b-a3b", "int4", (1, 256)),
 ]
 
 
