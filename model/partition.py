@@ -147,7 +147,7 @@ class TensorCut:
         """The input at each place of all devices' shares, side by side. Padding counts as one past the last."""
         assert self.inputs
         inputs, cut = self.inputs
-        return np.int32([[*span, *[inputs] * (cut.size - len(span))] for span in cut.spans]).ravel()
+        return np.array([[*span, *[inputs] * (cut.size - len(span))] for span in cut.spans], np.int32).ravel()
 
 
 def _take(array: Any, axis: int, parts: Sequence[tuple[int, Cut]], place: int) -> Any:

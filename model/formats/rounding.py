@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Shaped, UInt8
 
 from pallasite.model.formats.decoding import decode
-from pallasite.model.formats.weight_format import WeightFormat
+from pallasite.model.formats.weight_format import WeightFormat, ZeroPoint
 
 REFITS = 2  # of each group's scale and zero point, by least squares
 STRETCHES = np.linspace(0.992, 1.052, 16, dtype=np.float32)  # of a row's scale, each tried in a search
@@ -24,7 +24,7 @@ class Grid(NamedTuple):
 def round_to_grid(weights: Float[Array, "*shape"], grid: Grid, format: WeightFormat) -> Shaped[Array, "*shape"]:
     """The nearest codes. Those of 8 bits are bytes, to view as the format's `item_type`; narrower ones are floats."""
     steps = weights * reciprocal(grid.scales.astype(jnp.float32))
-    if format.offset and grid.zeros is not None:
+    if isinstance(format.offset, ZeroPoint) and grid.zeros is not None:
         steps = steps + grid.zeros * jnp.float32(format.offset.step)
         return jnp.clip(jnp.round(steps), 0, format.largest_code)
     steps = jnp.clip(steps, -format.largest_code, format.largest_code)
@@ -92,7 +92,7 @@ def join_nibbles(codes: Float[Array, "group *groups"]) -> UInt8[Array, "half_gro
 
 def _storable_grid(scales: Float[Array, "*groups"], lowest: Float[Array, "*groups"], format: WeightFormat) -> Grid:
     """The nearest grid that the format can hold, where code 0 stands for `lowest`."""
-    assert format.offset, f"{format} has no zero points"
+    assert isinstance(format.offset, ZeroPoint), f"{format} has no zero points"
     zeros = jnp.round(-lowest * reciprocal(scales) / format.offset.step)
     zeros = jnp.clip(zeros, 0, np.iinfo(format.offset.dtype).max)
     return Grid(scales.astype(format.scale_type), zeros.astype(format.offset.dtype))

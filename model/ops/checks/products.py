@@ -27,7 +27,7 @@ def random_matrix(shape: tuple[int, ...], format: WeightFormat, seed: int = 0) -
     scale = 2 * weight_size / largest_level
 
     def random_array(name: str, like: jax.ShapeDtypeStruct) -> np.ndarray:
-        sizes = partial(rng.uniform, 0.5, 1.5, like.shape)
+        sizes: Any = partial(rng.uniform, 0.5, 1.5, like.shape)
         if name == "scales" and format.scale_type == "e8m0":
             return np.round(127 + np.log2(sizes() * scale)).astype(np.uint8)
         if name == "scales" and format.scale_type == "e4m3":
