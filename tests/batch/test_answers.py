@@ -109,7 +109,7 @@ def test_openai_requests_are_answered_in_openais_format(job, seeded, tiny_folder
         request("text", prompt=["Iron", "Gold"]),
         request("tools", "/v1/chat/completions", messages=HELLO, tools=[{"type": "function"}]),
         request("other", model="other", prompt="Iron"),
-        request("embed", "/v1/embeddings", input="Iron"),
+        request("embed", "/v1/moderations", input="Iron"),
         request("get", prompt="Iron") | {"method": "GET"},
         {"prompt": "Iron"},
         "{broken",
@@ -123,7 +123,7 @@ def test_openai_requests_are_answered_in_openais_format(job, seeded, tiny_folder
     assert answer == text(seeded.chat(HELLO, SamplingParams(temperature=0, max_tokens=4)))
     choices = Completion.model_validate(completion["response"]["body"]).choices
     assert [choice.text for choice in choices] == [text(seeded.generate(each, GREEDY)) for each in ("Iron", "Gold")]
-    causes = ["tools", "'other'", "/v1/embeddings", "POST", "custom_id", "not JSON"]
+    causes = ["tools", "'other'", "/v1/moderations", "POST", "custom_id", "not JSON"]
     for line, (record, cause) in enumerate(zip(failed, causes, strict=True), 3):
         assert record["response"] is None and record["error"]["line"] == line and cause in record["error"]["message"]
 

@@ -105,7 +105,7 @@ def test_everything_but_health_needs_the_key(server):
 
 
 def test_wrong_paths_and_methods_get_errors_of_the_same_shape(server):
-    assert "/v1/embeddings" in error_of(server.http.post("/v1/embeddings"), 404)["message"]
+    assert "/v1/moderations" in error_of(server.http.post("/v1/moderations"), 404)["message"]
     assert "end in /v1" in error_of(server.http.post("/chat/completions"), 404)["message"]
     assert "GET" in error_of(server.http.get(TEXT), 405)["message"]
 
