@@ -47,6 +47,7 @@ class ModelConfig:
     layers: tuple[LayerConfig, ...]
     head: HeadConfig
     overflows_float16: bool = False  # its activations need the range of bfloat16 or float32
+    has_large_keys: bool = False  # so large that rounding them to 16 bits changes its answers
 
     @property
     def mlp_width(self) -> int:

@@ -130,7 +130,13 @@ class Blueprint:
             )
         quantization, overflows = quantization or self.quantization, self.config.overflows_float16
         types = choose_types(
-            device, self.stored_dtype, dtype, quantization or self.quantized_as, kv_cache_dtype, overflows
+            device,
+            self.stored_dtype,
+            dtype,
+            quantization or self.quantized_as,
+            kv_cache_dtype,
+            overflows,
+            self.config.has_large_keys,
         )
         if quantization or not self.layouts:
             return types, WeightFormats(types.weights, quantization)

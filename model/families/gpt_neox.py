@@ -29,6 +29,7 @@ def read_config(settings: CheckpointConfig) -> ModelConfig:
         context_length=settings.size("max_position_embeddings"),
         layers=(layer,) * settings.size("num_hidden_layers"),
         head=HeadConfig(norm, tied=settings.get("tie_word_embeddings", False)),
+        has_large_keys=True,
     )
 
 

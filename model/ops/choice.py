@@ -20,7 +20,13 @@ class Types(NamedTuple):
 
 
 def choose_types(
-    device: Any, stored: str, dtype: str, quantization: str | None, kv_cache_dtype: str, overflows_float16: bool = False
+    device: Any,
+    stored: str,
+    dtype: str,
+    quantization: str | None,
+    kv_cache_dtype: str,
+    overflows_float16: bool = False,
+    has_large_keys: bool = False,
 ) -> Types:
     weights = stored if dtype == "auto" else dtype
     if device.platform == "cpu":
@@ -31,7 +37,7 @@ def choose_types(
         if dtype == "auto" and (quantization or weights != "float32"):
             weights = half
         activations = "float32" if overflows_float16 and dtype == "auto" and weights == "float16" else weights
-    cache = "float32" if dtype == "float32" else half
+    cache = "float32" if dtype == "float32" or (has_large_keys and device.platform == "cpu") else half
     return Types(weights, activations, cache if kv_cache_dtype == "auto" else kv_cache_dtype)
 
 

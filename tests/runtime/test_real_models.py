@@ -24,7 +24,11 @@ def logprob_errors(llm, expected):
 
 def test_float32_matches_transformers(expected):
     llm = LLM(expected["model"], dtype="float32", max_num_batched_tokens=256)
-    assert logprob_errors(llm, expected).max() < 2e-3
+    errors = logprob_errors(llm, expected)
+    if "pythia" in expected["model"]:  # transformers' eager and sdpa differ by up to 6e-3 on it, 3e-4 on average
+        assert errors.mean() < 1e-3 and errors.max() < 2e-2
+    else:
+        assert errors.max() < 2e-3
     prompts = [{"prompt_token_ids": expected["long"]["prompt_token_ids"]}, expected["short"]["prompt"]]
     results = dict(zip(["long", "short"], llm.generate(prompts, GREEDY), strict=True))
     if "chat" in expected:

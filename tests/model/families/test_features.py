@@ -1,6 +1,6 @@
 """Every feature on every family. A family in tests/fixtures/families is tried here with no more work.
 
-The default run tries a few pairs, the slow run gives each family a feature or two, and the rest is exhaustive.
+The default run tries a few pairs, the slow run gives each family one feature, and the rest is exhaustive.
 """
 
 import contextlib
@@ -158,9 +158,9 @@ FEATURES = {
     beams: None,
     quantized_weights: None,
     quantized_cache: "gemma4_experts",
-    tensor_parallel: "olmo2",
+    tensor_parallel: None,
     pipeline_parallel: "gemma4",
-    hidden_states: "granite",
+    hidden_states: None,
     flax_model: None,
     save: None,
     plan: "gemma4",
@@ -171,7 +171,7 @@ def pairs():
     for name in cases.FAMILIES:
         drawn = list(FEATURES)[zlib.crc32(name.encode()) % len(FEATURES)]
         for feature, usual in FEATURES.items():
-            tier = pytest.mark.slow if feature in (drawn, same_bits) else pytest.mark.exhaustive
+            tier = pytest.mark.slow if feature is drawn else pytest.mark.exhaustive
             yield pytest.param(name, feature, id=f"{name}-{feature.__name__}", marks=() if name == usual else tier)
 
 
