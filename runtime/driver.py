@@ -54,9 +54,9 @@ class Driver:
 
     def step(self) -> list[CompletionUpdate]:
         """The updates of one step. If other threads' steps have already left some, it returns those instead."""
-        if not self._inbox:
+        has_stepped = self._engine.step(self._inbox)
+        if has_stepped:
             self._has_pending_aborts = False
-            self._engine.step()
         updates = []
         for _ in range(len(self._inbox)):
             update = self._inbox.popleft()

@@ -23,7 +23,7 @@ from pallasite.runtime.execution.compilation_cache import persist_compilations
 from pallasite.runtime.loop import Loop
 from pallasite.runtime.requests.admission import Admission
 from pallasite.runtime.requests.embedding import EmbeddingAdmission
-from pallasite.runtime.requests.output_processor import OutputProcessor, Subscription
+from pallasite.runtime.requests.output_processor import CompletionUpdate, OutputProcessor, Subscription
 from pallasite.runtime.requests.prompts import Prompt, PromptReader
 from pallasite.runtime.requests.request import Request
 from pallasite.runtime.scheduling.sequence import Sequence
@@ -108,15 +108,19 @@ class Engine:
         """Takes effect at the next step, so it is safe even from a finalizer that runs in the middle of one."""
         self._aborts.extend(sequences)
 
-    def step(self) -> None:
+    def step(self, inbox: deque[CompletionUpdate]) -> bool:
+        """Advance every request, unless other threads' steps have left updates in `inbox`. Returns whether it did."""
         forks.refuse_forked_child()  # before the lock, which a thread of the parent may have held
         with self._lock:
+            if inbox:
+                return False
             loop = self._current_loop()
             with self._failing_requests_on_error("a step"):
                 self._take_arrivals_and_aborts(loop)
                 updates = loop.step()
                 if stopped_by_text := self._outputs.process(updates):
                     loop.finish(stopped_by_text)
+            return True
 
     def warm_up(self) -> None:
         with self._lock, self._failing_requests_on_error("the warm-up"):

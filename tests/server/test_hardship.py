@@ -86,7 +86,7 @@ def last_error(stream):
     return json.loads(error.removeprefix("data: "))["error"]
 
 
-def fail():
+def fail(*_):
     raise MemoryError
 
 
