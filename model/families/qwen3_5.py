@@ -69,14 +69,15 @@ def _multimodal(read_text: Callable[[CheckpointConfig], ModelConfig]) -> Family:
         config = read_text(settings.section("text_config"))
         return replace(config, head=replace(config.head, tied=settings.get("tie_word_embeddings", config.head.tied)))
 
-    return replace(QWEN3_5, read_config=read_config)
+    prefixes = ("model.language_model.", *QWEN3_5.prefixes)  # an export has the first
+    return replace(QWEN3_5, read_config=read_config, prefixes=prefixes)
 
 
 SHARED = "layers.{}.mlp.shared_expert"
 QWEN3_5 = replace(
     llama.LLAMA,
     read_config=read_qwen3_5,
-    prefixes=("model.language_model.", "model.", "language_model.model.", "language_model.", ""),
+    prefixes=("model.", "model.language_model.", "language_model.model.", "language_model.", ""),
     norm_offset=1.0,
     modules={
         **llama.LLAMA.modules,
