@@ -64,7 +64,7 @@ class LanguageModel(nnx.Module):
             page_table=no_cache,
         )
         caches = decoder.pool_layout.arrays
-        pool = [cache.new_slots(ops, 0) if isinstance(cache, FixedState) else no_cache for cache in caches]
+        pool: list[Any] = [cache.new_slots(ops, 0) if isinstance(cache, FixedState) else no_cache for cache in caches]
         batches = [batch] * len(decoder.config.layer_groups.windows)
         hidden, _ = decoder(ops, jnp.asarray(token_ids.ravel()), pool, batches, run_layer=run_layer)
         return hidden

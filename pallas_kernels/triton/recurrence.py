@@ -81,7 +81,8 @@ def convolve(
 
         def step(token: Array, history: list[Array]) -> list[Array]:
             window = [*history, access.load(x_ref, (token, channel), inside).astype(jnp.float32)]
-            y = sum(factor * entry for factor, entry in zip(factors, window, strict=True)) + shift
+            first, *rest = (factor * entry for factor, entry in zip(factors, window, strict=True))
+            y = sum(rest, first) + shift
             access.store(y_ref, (token, channel), y * sigmoid(y) if silu else y, inside)
             return window[1:]
 

@@ -34,8 +34,9 @@ def state_batch(lengths: Sequence[int], num_rows: int) -> FlatBatch:
         "start_slots": [*start_slots, NO_SLOT],
         "token_slots": token_slots,
     }
-    arrays: dict[str, Any] = {name: np.asarray(field, np.int32) for name, field in fields.items()}
-    return FlatBatch(**dict.fromkeys(FlatBatch._fields) | arrays)
+    arrays: dict[str, Any] = dict.fromkeys(FlatBatch._fields)
+    arrays |= {name: np.asarray(field, np.int32) for name, field in fields.items()}
+    return FlatBatch(**arrays)
 
 
 def random_states(cache: FixedState, batch: FlatBatch) -> StateSlots:
@@ -69,8 +70,8 @@ def state_op_error(ops: Ops, run: StateOp, cache: FixedState, batch: FlatBatch) 
 def convolution_error(ops: Ops, channels: int = 530, taps: int = 4, bias: bool = False, silu: bool = True) -> float:
     rng = np.random.default_rng(channels)
     x = rng.normal(0, 1, (32, channels + 3)).astype(np.float32)
-    weights = rng.normal(0, 1, channels * taps).astype(np.float32)
-    shift = rng.normal(0, 1, channels).astype(np.float32) if bias else None
+    weights: Any = rng.normal(0, 1, channels * taps).astype(np.float32)
+    shift: Any = rng.normal(0, 1, channels).astype(np.float32) if bias else None
 
     def run(ops: Ops, states: StateSlots, batch: FlatBatch) -> tuple[jax.Array, StateSlots]:
         return ops.convolve(jax.numpy.asarray(x), weights, shift, silu, states, batch)
@@ -87,9 +88,10 @@ def delta_rule_error(ops: Ops, spec: DeltaRuleSpec) -> float:
     qkv, qkvz = normal(32, spec.channels), normal(32, spec.channels + spec.value_width)
     gates = normal(32, 2 * spec.value_heads)
     weights = DeltaRuleWeights(normal(spec.value_heads) - 2, normal(spec.value_heads), normal(spec.value_size))
-    inputs = (qkv, qkvz, gates, weights)
+    inputs = [qkv, qkvz, gates, weights]
 
     def run(ops: Ops, states: StateSlots, batch: FlatBatch) -> tuple[jax.Array, StateSlots]:
-        return ops.delta_rule(*jax.tree.map(jax.numpy.asarray, inputs), states, batch, spec)
+        convolved, projected, both_gates, vectors = jax.tree.map(jax.numpy.asarray, inputs)
+        return ops.delta_rule(convolved, projected, both_gates, vectors, states, batch, spec)
 
     return state_op_error(ops, run, FixedState((1, 1), spec.state_shape), state_batch(CHUNK_LENGTHS, len(qkv)))
