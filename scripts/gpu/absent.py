@@ -17,7 +17,7 @@ from pallasite.sharding.axes import TENSOR
 CUDA = Path(os.environ.get("CUDA_ROOT") or Path(shutil.which("nvcc") or "nvcc").resolve().parent.parent)
 OUR_KERNELS = re.compile(
     r"(hopper_)?(matmul|experts|expand|decode_att|prefill_att|merge_splits|rotate_and|norm"
-    r"|latent_att|mamba)"
+    r"|latent_att|mamba|convolve|delta_rule)"
 )
 
 
