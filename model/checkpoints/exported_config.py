@@ -13,6 +13,7 @@ from pallasite.model.families.checkpoint_config import CheckpointConfig
 from pallasite.model.families.rope import LAYER_TYPES
 
 LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers")
+LAYER_NUMBERS = ("full_attn_idxs",)  # settings that list some of the layers
 
 
 def exported_config(original: bytes, blueprint: Blueprint, is_tied: bool, dtype: str) -> bytes:
@@ -24,6 +25,8 @@ def exported_config(original: bytes, blueprint: Blueprint, is_tied: bool, dtype:
         part.update(tie_word_embeddings=is_tied, torch_dtype=dtype, dtype=dtype)
     if blueprint.origin.layers is not None:
         _keep_layers(text, blueprint.origin.layers)
+        if text.get("model_type") == "smollm3":  # without this list, its layers' numbers say which have no rotation
+            text["no_rope_layers"] = [int(layer.mixer.rotary is not None) for layer in wanted.layers]
     if not _describes(values, wanted):  # the windows followed from the layers' numbers, which have changed
         text["layer_types"] = [LAYER_TYPES[bool(getattr(each.mixer.cache, "window", None))] for each in wanted.layers]
     if not _describes(values, wanted):
@@ -39,6 +42,8 @@ def _keep_layers(settings: dict[str, Any], kept: Sequence[int]) -> None:
     for name, value in settings.items():
         if "layer" in name and isinstance(value, list) and len(value) == settings[count_name]:
             settings[name] = [value[layer] for layer in kept]
+        elif name in LAYER_NUMBERS and isinstance(value, list):
+            settings[name] = [place for place, layer in enumerate(kept) if layer in value]
     settings[count_name] = len(kept)
 
 

@@ -46,6 +46,8 @@ def test_an_export_has_the_tensors_that_the_family_publishes(case, tmp_path):
     ours, published = tensors_in(tmp_path / "export"), tensors_in(tmp_path / "original")
     if case.startswith("gpt2"):  # the first GPT-2 was published with no prefix
         published = {f"transformer.{key}": tensor for key, tensor in published.items()}
+    if case in ("qwen3_5", "qwen3_5_moe"):  # the multimodal cases have the prefix of the text models
+        ours = {key.replace("model.language_model.", "model."): tensor for key, tensor in ours.items()}
     assert ours.keys() == published.keys()
     for key, tensor in published.items():
         assert ours[key].shape == tensor.shape
@@ -53,7 +55,12 @@ def test_an_export_has_the_tensors_that_the_family_publishes(case, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "case", [case if case == "gemma2" else pytest.param(case, marks=pytest.mark.slow) for case in cases.FAMILIES]
+    "case",
+    [
+        case if case == "gemma2" else pytest.param(case, marks=pytest.mark.slow)
+        for case in cases.FAMILIES
+        if case != "gemma4"
+    ],
 )
 def test_a_pruned_model_is_exported_with_the_layers_that_are_left(case, tmp_path):
     original = Blueprint.find(cases.write(tmp_path / "original", case))
@@ -67,8 +74,9 @@ def test_a_pruned_model_is_exported_with_the_layers_that_are_left(case, tmp_path
         np.testing.assert_allclose(ours.astype("f"), theirs.astype("f"), rtol=0, atol=2e-7)
 
 
-def test_pruning_that_no_config_describes_is_refused(tmp_path):
-    original = Blueprint.find(cases.write(tmp_path / "original", "gpt2_scaled_by_layer"))
+@pytest.mark.parametrize("case", ["gpt2_scaled_by_layer", "gemma4"])
+def test_pruning_that_no_config_describes_is_refused(case, tmp_path):
+    original = Blueprint.find(cases.write(tmp_path / "original", case))
     with pytest.raises(OptionError, match="describes what pruning left"):
         export(save_pruned(original, (1,), tmp_path / "pruned"), None, tmp_path / "export")
     assert not (tmp_path / "export").exists()
