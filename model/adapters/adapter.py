@@ -49,8 +49,8 @@ class LoRAAdapter:
         for name in sorted(self.terms):
             for term in self.terms[name]:
                 content.update(repr((*name, float(term.scale), term.start, term.a.shape, term.b.shape)).encode())
-                content.update(np.ascontiguousarray(term.a, np.float32))
-                content.update(np.ascontiguousarray(term.b, np.float32))
+                content.update(np.ascontiguousarray(term.a, np.float32).data)
+                content.update(np.ascontiguousarray(term.b, np.float32).data)
         return content.hexdigest()
 
     def __repr__(self) -> str:

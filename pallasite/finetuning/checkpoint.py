@@ -112,5 +112,5 @@ def _locked(folder: Path) -> Iterator[None]:
 def _checksum(run: str, arrays: Mapping[str, np.ndarray]) -> str:
     checksum = zlib.crc32(run.encode())
     for name in sorted(arrays):
-        checksum = zlib.crc32(np.ascontiguousarray(arrays[name]), checksum)
+        checksum = zlib.crc32(np.ascontiguousarray(arrays[name]).data, checksum)
     return str(checksum)

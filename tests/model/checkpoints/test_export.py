@@ -54,14 +54,8 @@ def test_an_export_has_the_tensors_that_the_family_publishes(case, tmp_path):
         np.testing.assert_allclose(ours[key].astype("f"), tensor.astype("f"), rtol=0, atol=2e-7, err_msg=key)
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        case if case == "gemma2" else pytest.param(case, marks=pytest.mark.slow)
-        for case in cases.FAMILIES
-        if case != "gemma4"
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [case for case in cases.FAMILIES if case != "gemma4"])
 def test_a_pruned_model_is_exported_with_the_layers_that_are_left(case, tmp_path):
     original = Blueprint.find(cases.write(tmp_path / "original", case))
     if original.config.has_experts:
