@@ -41,7 +41,8 @@ def _cpu_quotas() -> Iterator[int]:
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:
     """This process's cgroup and all its visible parents, since each one's limit applies. Covers both versions."""
-    own_groups = {}  # by controller; version 2 has one group for all controllers, under the name ""
+    # By controller; version 2 has one group for all controllers, under the name "".
+    own_groups: dict[str, PurePosixPath] = {}
     for line in _read(Path("/proc/self/cgroup")).splitlines():
         _, controllers, group = line.split(":", 2)
         own_groups |= dict.fromkeys(controllers.split(","), PurePosixPath(group))

@@ -76,6 +76,8 @@ def compress(blueprint: Blueprint, output: Path, recipe: Recipe, overwrite: bool
 
 def _check(blueprint: Blueprint, recipe: Recipe) -> None:
     layers = len(blueprint.config.layers)
+    if recipe.text:
+        blueprint.require_head("--calibrate")
     if not recipe.quantization and not recipe.drop_layers:
         raise OptionError("there is nothing to do; give --quantization, --drop-layers or both")
     if recipe.drop_layers and not recipe.text:

@@ -118,6 +118,10 @@ class Blueprint:
         formats = {run.format for layout in self.layouts.values() for run in layout if run.format.is_quantized}
         return self.quantization or " and ".join(sorted(map(str, formats))) or None
 
+    def require_head(self, command: str) -> None:
+        if not self.has_head:
+            raise OptionError(f"{command} works on next-token predictions, but this model has no head; it only embeds")
+
     def choose_formats(
         self, device: Any, dtype: str, quantization: str | None, kv_cache_dtype: str
     ) -> tuple[Types, WeightFormats]:

@@ -49,6 +49,7 @@ def evaluate(
     memory.claim_gpu_share(options.gpu_memory_utilization)
     content = read_text(text)
     blueprint = Blueprint.find(model, options.revision, dummy=options.load_format == "dummy")
+    blueprint.require_head("eval")
     original = Blueprint.find(against) if against else _original_of(blueprint, options)
     contexts = [each.config.context_length for each in (blueprint, original) if each]
     context = min(*contexts, options.max_model_len or contexts[0])

@@ -67,6 +67,7 @@ def finetune(
     records, held_out = _split(read_records(data), eval_data, settings)
     with contextlib.nullcontext() if output is None else held_folder(output, overwrite) as folder:
         blueprint = Blueprint.find(model, model_options.revision)
+        blueprint.require_head("finetune")
         checkpoint = None if overwrite or folder is None else TrainingCheckpoint.read(folder)
         run = _prepare(blueprint, model_options, settings, records, held_out, folder, checkpoint, verbose)
         try:

@@ -159,7 +159,8 @@ def _has_grammar(body: Any) -> bool:
         return False
     text = body.get("text")
     format = text.get("format") if isinstance(text, dict) else body.get("response_format")
-    return bool(body.get("structured_outputs")) or format not in (None, {"type": "text"})
+    # Tools get a grammar when they are strict or required, which only their own reader can tell.
+    return bool(body.get("structured_outputs") or body.get("tools")) or format not in (None, {"type": "text"})
 
 
 async def _on(lane: ThreadPoolExecutor, work: Callable[..., T], *arguments: Any) -> T:

@@ -10,7 +10,16 @@ import tiny
 from fixtures.embedding_models import CASES, MAX_LENGTH, TEXTS, TOO_LONG, expected, write
 from huggingface_hub.utils import filter_repo_objects
 
-from pallasite import LLM, BatchError, CheckpointError, PoolingParams, RequestError, SamplingParams, run_batch
+from pallasite import (
+    LLM,
+    BatchError,
+    CheckpointError,
+    OptionError,
+    PoolingParams,
+    RequestError,
+    SamplingParams,
+    run_batch,
+)
 from pallasite.llm import engine_of
 from pallasite.model.checkpoints.embedding_config import EmbeddingConfig
 from pallasite.model.checkpoints.hub import find_folder
@@ -112,7 +121,7 @@ def test_bad_input_is_refused_with_the_way_out(embedder, prompt, params, message
 
 @pytest.mark.parametrize("store", ["export", "save"])
 @pytest.mark.slow
-def test_a_stored_copy_embeds_alike_and_still_has_no_head(embedder, tmp_path, store):
+def test_a_stored_copy_embeds_alike_and_still_has_no_head(embedder, tmp_path, store, command, text_file):
     llm = embedder("every_mode")
     getattr(llm, store)(tmp_path / "copy")
     copy = LLM(tmp_path / "copy", **OPTIONS)
@@ -122,6 +131,8 @@ def test_a_stored_copy_embeds_alike_and_still_has_no_head(embedder, tmp_path, st
             model.generate("iron")
         with pytest.raises(RequestError, match="no head"):
             model.score("iron")
+    with pytest.raises(OptionError, match="no head"):
+        command("eval", tmp_path / "copy", "--text", text_file)
 
 
 @pytest.mark.slow

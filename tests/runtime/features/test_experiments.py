@@ -135,5 +135,5 @@ def test_a_profile_names_the_step_s_parts(llm, tmp_path):
     with jax.profiler.trace(tmp_path):
         output(llm)
     profile = next(tmp_path.rglob("*.xplane.pb")).read_bytes()
-    for scope in (b"jit(forward)/embed/", b"/layer_1/", b"/attention/", b"/mlp/", b"jit(choose)/head/", b"/sample/"):
+    for scope in (b"jit(forward)/embed/", b"/layer_1/", b"/attention/", b"/mlp/", b"jit(sample)/head/", b"/sample/"):
         assert scope in profile
