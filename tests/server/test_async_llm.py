@@ -42,7 +42,7 @@ def test_it_answers_as_llm_does_on_one_event_loop_after_another(async_llm, llm):
 
 def test_cancelling_a_call_or_leaving_a_stream_frees_its_pages(async_llm):
     async def until_idle():
-        await asyncio.to_thread(wait_until, lambda: async_llm.steps.load[:3] == (0, 0, 0), 20)
+        await asyncio.to_thread(wait_until, lambda: async_llm.steps.load.stats == (0, 0, 0), 20)
 
     async def main():
         call = asyncio.create_task(async_llm.generate("a", ENDLESS))

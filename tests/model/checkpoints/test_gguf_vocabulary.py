@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 import sentencepiece
 import tiny
-import tokenizers
 
 from pallasite.model.checkpoints.gguf.metadata import Metadata
 from pallasite.model.checkpoints.gguf.pre_tokenizers import PRE_TOKENIZERS
@@ -61,12 +60,20 @@ def test_byte_level_ids_are_the_originals(repo, pre, tmp_path):
         ("deepseek-v3", ["getURL", "'S", " ", "123", "45", "/\n"]),
     ],
 )
-def test_each_way_of_splitting_treats_case_contractions_and_digits_in_its_own_way(name, pieces):
-    split = ["".join(pieces)]
-    for pattern in PRE_TOKENIZERS[name].patterns:
-        splitter = tokenizers.pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
-        split = [piece for text in split for piece, _ in splitter.pre_tokenize_str(text)]
-    assert split == pieces
+def test_each_way_of_splitting_treats_case_contractions_and_digits_in_its_own_way(name, pieces, tmp_path):
+    ids = {piece: id for id, piece in enumerate(dict.fromkeys(["<unk>", *pieces]))}  # any other piece is unknown
+    splits = [
+        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+        for pattern in PRE_TOKENIZERS[name].patterns
+    ]
+    spec = {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": splits},
+        "model": {"type": "WordLevel", "vocab": ids, "unk_token": "<unk>"},
+    }
+    tiny.write_json(tmp_path / "tokenizer.json", spec)
+    assert Tokenizer(tmp_path).encode("".join(pieces)) == [ids[piece] for piece in pieces]
 
 
 @pytest.mark.parametrize("adds_space", [True, False])

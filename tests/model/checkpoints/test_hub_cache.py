@@ -2,9 +2,9 @@
 
 import hashlib
 import json
+import sys
 import warnings
 
-import httpx
 import huggingface_hub
 import pytest
 import tiny
@@ -22,6 +22,9 @@ EXTRAS = {
     "generation_config.json": b'{"eos_token_id": [257, 10]}',
     "additional_chat_templates/tool_use.jinja": b"tools",
 }
+
+# The hub's client is built on httpx in version 1, and on its fork httpx2 in version 2.
+httpx = sys.modules[type(default_client_factory()).__module__.partition(".")[0]]
 
 
 class Hub:

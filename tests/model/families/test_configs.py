@@ -34,7 +34,8 @@ def test_config_as_transformers_5_saves_it_gives_the_same_model(name):
 
 
 def test_every_model_type_is_among_the_cases():
-    assert {cases.expected(name)["saved_config"]["model_type"] for name in cases.CASES} == set(FAMILIES)
+    saved = [cases.expected(name)["saved_config"] for name in cases.CASES]
+    assert {config["model_type"] for config in (*cases.CASES.values(), *saved)} == set(FAMILIES)
 
 
 def test_multimodal_gemma_states_only_what_differs_from_the_defaults():

@@ -109,5 +109,5 @@ def test_layers_of_one_shape_in_different_groups_share_arrays():
 
 
 def test_an_axis_that_sharding_does_not_know_is_refused():
-    with pytest.raises(ValueError, match="'latent' is no logical axis"):
-        Axis("latent", 64)
+    with pytest.raises(ValueError, match="'colours' is no logical axis"):
+        Axis("colours", 64)
