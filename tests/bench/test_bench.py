@@ -141,6 +141,7 @@ def test_the_table_has_a_column_for_each_run_and_says_where_the_peaks_come_from(
     assert "measured on this machine" in text and "Cost of 1M output tokens" in text
 
 
+@pytest.mark.slow
 def test_the_command_prints_json_and_writes_a_page_for_a_model_that_is_only_a_config(tmp_path):
     tiny.write_json(tmp_path / "config.json", tiny.LLAMA)
     sizes = "--max-num-batched-tokens 3 --max-num-seqs 3 --max-model-len 70"  # as in a plan's test, to compile once

@@ -167,6 +167,7 @@ def test_what_cannot_apply_to_a_server_is_refused(server, flags, message):
     assert not server.seen
 
 
+@pytest.mark.slow
 def test_pallasites_own_server_is_measured_over_both_endpoints(tiny_folder):
     with serving(tiny_folder, "--max-num-batched-tokens", 64, "--max-num-seqs", 64, key="secret") as server:
         for path in ("", "/v1/chat/completions"):

@@ -227,6 +227,7 @@ print(json.dumps([llm._engine.model.weight_bytes, run.get("output_tokens")]))
 
 
 @pytest.mark.parametrize("with_benchmark", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+@pytest.mark.slow
 def test_planned_bytes_are_those_of_a_model_loaded_on_four_devices(tmp_path, with_benchmark):
     folder = cases.write(tmp_path, "llama3")
     command = [sys.executable, "-c", SHARDED, folder, *["benchmark"] * with_benchmark]

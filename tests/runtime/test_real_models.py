@@ -39,5 +39,6 @@ def test_float32_matches_transformers(expected):
         assert result.outputs[0].text == expected[case]["text"]
 
 
+@pytest.mark.slow
 def test_default_settings_stay_close_to_transformers(expected):
     assert logprob_errors(LLM(expected["model"]), expected).mean() < 0.02

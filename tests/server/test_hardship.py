@@ -165,6 +165,7 @@ def test_health_says_so_when_the_engine_cannot_recover(tiny_folder):
         assert refused.status_code == 503 and "restart it" in refused.json()["error"]["message"]
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_does_not_wait_for_the_warm_up(tiny_folder):
     slow = "import time, pallasite.runtime.engine as e; e.Engine.warm_up = lambda self: time.sleep(120)"
     command = [sys.executable, "-Pc", f"{slow}; from pallasite.cli import main; main()", "serve", tiny_folder]

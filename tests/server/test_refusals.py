@@ -127,6 +127,7 @@ def test_a_port_in_use_is_refused_before_the_model_loads():
         CliRunner().invoke(app, f"serve ./no-such-model --port {taken.getsockname()[1]}", catch_exceptions=False)
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(server, tmp_path):
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json", "--seed", "1"]
     command += ["--header", f"Authorization: {server.http.headers['authorization']}", "--phases", "fuzzing"]

@@ -61,6 +61,7 @@ def family_runs():
 
 
 @pytest.mark.parametrize(("name", "tensor", "pipeline"), list(family_runs()))
+@pytest.mark.slow
 def test_families_match_transformers_on_several_devices(name, tensor, pipeline, tmp_path):
     llm = LLM(cases.write(tmp_path, name), dtype="float32", **SMALL, **sizes(tensor, pipeline))
     expected = cases.expected(name)

@@ -84,6 +84,7 @@ def assert_matches_one_process(result, folder):
 
 
 @pytest.mark.parametrize("layout", [(2, 2, 2), pytest.param((2, 2, 4), marks=pytest.mark.exhaustive)])
+@pytest.mark.slow
 def test_processes_match_one_and_end_together(tiny_folder, tmp_path, layout):
     draft = {"model": str(write_draft_model(tmp_path))}  # of which the first stage's processes hold nothing
     with cluster(tiny_folder, *layout, speculative_config=draft) as (leader, *followers):

@@ -90,6 +90,7 @@ def test_an_export_has_the_updated_weights_and_the_tokenizer(tiny_folder, tmp_pa
     assert exported.get_tokenizer().apply_chat_template(chat) == llm.get_tokenizer().apply_chat_template(chat)
 
 
+@pytest.mark.slow
 def test_a_quantized_model_is_exported_in_float32_with_no_second_rounding(tiny_folder, tmp_path):
     llm = LLM(tiny_folder, quantization="int4")
     llm.export(tmp_path / "export")

@@ -10,13 +10,16 @@ from pallasite import LLM, SamplingParams
 TOLERANCE = 2e-3
 # Between them, these have every block and every kind of attention.
 COVERING = {"xla": ("gemma2", "mpt"), "pallas": ("qwen3_moe",)}
-# The default run has another case with the same mixer.
-SLOW = ("deepseek_v3_plain_queries", "glm4_moe_lite", "granitemoehybrid_dense", "lfm2_moe", "lfm2_moe_unbiased")
+# The default run has a case of each mixer, and of most kinds of attention and of feed-forward.
+DEFAULT_RUN = (
+    *("gemma2", "gpt2", "mpt", "qwen3_moe", "gemma4", "gpt_oss", "olmo2", "gpt_neox"),
+    *("deepseek_v3", "qwen3_5_text", "lfm2", "granitemoehybrid"),
+)
 
 
 def runs():
     for name in cases.CASES:
-        yield pytest.param(name, "native", marks=pytest.mark.slow if name in SLOW else ())
+        yield pytest.param(name, "native", marks=() if name in DEFAULT_RUN else pytest.mark.slow)
         for kernels, covering in COVERING.items():
             yield pytest.param(name, kernels, marks=pytest.mark.slow if name in covering else pytest.mark.exhaustive)
 

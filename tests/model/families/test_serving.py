@@ -42,6 +42,7 @@ def test_windowed_layers_hold_no_more_pages_as_the_text_grows(name, windowed_gro
 
 
 @pytest.mark.parametrize("name", ["mixtral", "gemma3_text"])
+@pytest.mark.slow
 def test_request_has_the_same_bits_alone_batched_and_from_the_prefix_cache(name, llm_of):
     llm, prompts = llm_of(name), [tiny.random_prompt(length, seed=length) for length in (3, 70, 101, 150)]
     together = llm.generate(prompts, PARAMS, use_tqdm=False)

@@ -47,6 +47,7 @@ def test_calibration_brings_int4_closer_to_the_original(command, text_file, tmp_
     assert divergence(command, tmp_path / "out", text_file) < 0.5 * plain
 
 
+@pytest.mark.slow
 def test_pruning_drops_the_idle_layer_keeps_the_others_settings_and_distils(command, text_file, tmp_path):
     config = tiny.LLAMA | SHORT | {"model_type": "qwen2", "num_hidden_layers": 3, "sliding_window": 20}
     config |= {"use_sliding_window": True, "max_window_layers": 2}  # only the last layer has a window

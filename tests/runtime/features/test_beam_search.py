@@ -15,6 +15,7 @@ from pallasite.runtime.execution.program_keys import CopyPage
 PARAMS = BeamSearchParams(4, 40, ignore_eos=True)
 
 
+@pytest.mark.slow
 def test_it_finds_the_sequences_that_transformers_finds():
     expected = json.loads((Path(__file__).parents[2] / "expected/smollm2.json").read_text())
     llm, reasons = LLM(expected["model"], dtype="float32", max_num_batched_tokens=16), set()

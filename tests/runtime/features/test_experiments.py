@@ -23,6 +23,7 @@ def output(llm, prompt=PROMPT, **settings):
 
 
 @pytest.mark.parametrize(("name", "layout"), list(zip(cases.PROBED, [{}, {}, STAGES_OF_SHARDS], strict=True)))
+@pytest.mark.slow
 def test_hidden_states_and_steering_match_transformers(name, layout, tmp_path):
     llm, expected = LLM(cases.write(tmp_path, name), **SMALL, **layout), cases.expected(name)
     states = output(llm, cases.PROMPT, max_tokens=0, hidden_states=[0, 1, -1]).hidden_states
