@@ -20,7 +20,7 @@ from pallasite.batch.job_files import JobFiles
 from pallasite.batch.output import Output
 from pallasite.batch.prompt_template import PromptTemplate
 from pallasite.batch.runner_choice import choose_runner
-from pallasite.batch.runners import Answers, JobRunner
+from pallasite.batch.runners import Answers, BorrowedRunner, JobRunner
 from pallasite.batch.source import Source, open_source
 from pallasite.batch.summary import BatchSummary
 from pallasite.batch.survey import MAX_COLUMNS, Survey, survey_of
@@ -70,7 +70,7 @@ def run_batch(
 
     with contextlib.ExitStack() as stack:
         if runner.options.num_processes > 1 and ray is None:  # followers stay in here, and never touch the files
-            runner = choose_runner(stack.enter_context(runner.open()), {}, None, None)
+            runner = BorrowedRunner(runner.name, runner.options, stack.enter_context(runner.open()))
         source = stack.enter_context(open_source(rows, format, prompt_template))
         survey = survey_of(source)
         _check_input_suits(source, survey, files, served_model_name)
