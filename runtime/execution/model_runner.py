@@ -99,7 +99,7 @@ class ModelRunner:
 
     def sample(self, step: Step) -> None:
         """Queue the head and the sampler, in as many turns as the rows need."""
-        buckets, level = self.programs.row_buckets, self._sampler_level(step.plan)
+        buckets, level = self.programs.row_buckets, self._sampler_level(step)
         for start in range(0, step.plan.num_logits, buckets[-1]):
             num_live_rows = min(step.plan.num_logits - start, buckets[-1])
             bucket = _bucket_for(num_live_rows, buckets)
@@ -118,12 +118,14 @@ class ModelRunner:
             tokens += read_results(np.asarray(array)[:num_live_rows])
         return tokens
 
-    def _sampler_level(self, plan: StepPlan) -> SamplerLevel:
+    def _sampler_level(self, step: Step) -> SamplerLevel:
         levels = self.programs.sampler_levels
         if len(levels) == 1:
             return levels[0]
-        needed = (SamplerLevel.of(chunk.sequence.params) for chunk in plan.chunks if chunk.logits_positions)
-        return max(needed, default=SamplerLevel.PLAIN)
+        # A request's settings do not show every mask: tools and thinking budgets make them too.
+        least = SamplerLevel.PLAIN if step.masks is None else SamplerLevel.REPORTING
+        needed = (SamplerLevel.of(chunk.sequence.params) for chunk in step.plan.chunks if chunk.logits_positions)
+        return max([least, *needed])
 
     def _on_every_host(self, call: Callable[..., Any], *arrays: np.ndarray, **numbers: int) -> Any:
         self._hosts.order((self.name, call.__name__, numbers), arrays)

@@ -89,9 +89,9 @@ class SamplePass:
         self, batch: SamplerInput, sampler_rows: SamplerRows, token_ids: Int[Array, "slots length"]
     ) -> Int[Array, "rows columns"]:
         rows = jax.tree.map(lambda column: column[batch.slots], sampler_rows)
-        if self.level == SamplerLevel.FULL:
+        if self.row_by_row:
             return sampler.sample(batch, rows, token_ids, self.num_known_ids)
-        return sampler.sample_unbranched(batch, rows, self.num_known_ids, filtered=self.level == SamplerLevel.FILTERED)
+        return sampler.sample_unbranched(batch, rows, token_ids, self.num_known_ids, self.level)
 
 
 def process_logits(

@@ -23,7 +23,7 @@ Floor = Float[Array, "rows"]
 
 class _Search(NamedTuple):
     settled_digits: UInt32[Array, "rows"]
-    num_open_bits: UInt32[Array, ""] | int
+    num_open_bits: UInt32[Array, ""]
     is_exact: Bool[Array, "rows"]  # with all open bits set, the floor leaves just what is needed
 
 
@@ -60,12 +60,13 @@ def _floor_leaving(needed: Num[Array, "rows"], scores: Logits, weights: Num[Arra
     def is_open(search: _Search) -> Bool[Array, ""]:
         return ~search.is_exact.all() & (search.num_open_bits > 0)
 
-    search = _Search(jnp.zeros(len(scores), jnp.uint32), FLOAT_BITS, is_exact=needed == 0)
+    search = _Search(jnp.zeros(len(scores), jnp.uint32), jnp.uint32(FLOAT_BITS), is_exact=needed == 0)
     if unrolled:
-        while search.num_open_bits:
-            search = settle_digit(search)
+        for _ in range(FLOAT_BITS // digit_bits):
+            # Behind a barrier the passes are all alike, so XLA compiles their kernels once.
+            search = settle_digit(lax.optimization_barrier(search))
     else:
-        search = lax.while_loop(is_open, settle_digit, search._replace(num_open_bits=jnp.uint32(FLOAT_BITS)))
+        search = lax.while_loop(is_open, settle_digit, search)
     open_bits = (jnp.uint32(1) << search.num_open_bits) - 1
     distance = jnp.minimum(search.settled_digits | open_bits, np.float32(-LOWEST).view(np.uint32))
     return -lax.bitcast_convert_type(distance, jnp.float32)

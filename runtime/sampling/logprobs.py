@@ -7,14 +7,20 @@ from jaxtyping import Array, Bool, Int
 from pallasite.model.ops.fixed_order import row_sums
 from pallasite.runtime.config.sampling_params import MAX_LOGPROBS
 from pallasite.runtime.sampling.draw import argmax
+from pallasite.runtime.sampling.likeliest import likeliest_ids
 from pallasite.runtime.sampling.results import LogprobRows
 from pallasite.runtime.sampling.rows import Logits
 
 SHORT_ROW = 4096
 
 
-def logprobs_of(logits: Logits, tokens: Int[Array, "rows"], num_top: Int[Array, ""], num_known_ids: int) -> LogprobRows:
-    """Of the given tokens, and of the `num_top` likeliest. Ids that the tokenizer lacks take no rank."""
+def logprobs_of(
+    logits: Logits, tokens: Int[Array, "rows"], num_top: Int[Array, ""] | None, num_known_ids: int
+) -> LogprobRows:
+    """Of the given tokens, and of the `num_top` likeliest. Ids that the tokenizer lacks take no rank.
+
+    With no `num_top` it reports the most that a request may ask for, which takes no loop.
+    """
     ids = jnp.arange(logits.shape[1])
     is_known = ids < num_known_ids
     peak = logits.max(-1, keepdims=True)
@@ -30,7 +36,10 @@ def logprobs_of(logits: Logits, tokens: Int[Array, "rows"], num_top: Int[Array, 
         is_left = is_known & ((place == 0) | ranks_behind(top_ids[:, place - 1, None]))
         return top_ids.at[:, place].set(argmax(jnp.where(is_left, logits, -jnp.inf)))
 
-    top_ids = lax.fori_loop(0, num_top, add_next_likeliest, jnp.zeros((len(logits), MAX_LOGPROBS), jnp.int32))
+    if num_top is None:
+        top_ids = likeliest_ids(logits[:, :num_known_ids], MAX_LOGPROBS)
+    else:
+        top_ids = lax.fori_loop(0, num_top, add_next_likeliest, jnp.zeros((len(logits), MAX_LOGPROBS), jnp.int32))
     reported_ids = jnp.concatenate([tokens[:, None], top_ids], axis=1)
     reported_logits = jnp.take_along_axis(logits, reported_ids, 1, mode="clip")
     ranks_ahead = is_known & ~ranks_behind(tokens[:, None]) & (ids != tokens[:, None])

@@ -21,18 +21,18 @@ class SamplerLevel(IntEnum):
     """How much of the sampler a request needs. Each level includes those before it."""
 
     PLAIN = 0  # greedy, temperature and min_p
-    FILTERED = 1  # top_k and top_p
-    FULL = 2  # biases, penalties, masks and logprobs
+    REPORTING = 1  # logprobs, masks and biases, which take a few passes over the vocabulary
+    FULL = 2  # top_k, top_p and penalties, which take many
 
     @classmethod
     def of(cls, params: SamplingParams) -> "SamplerLevel":
         penalized = params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
-        reports_logprobs = params.logprobs is not None or params.prompt_logprobs is not None
-        masked = params.structured_outputs or params.bans_tokens
-        if penalized or reports_logprobs or masked or params.logit_bias or params.min_tokens:
+        filtered = params.temperature and ((params.top_k or 0) > 0 or params.top_p != 1)
+        if penalized or filtered:
             return cls.FULL
-        filtered = (params.top_k or 0) > 0 or params.top_p != 1
-        return cls.FILTERED if params.temperature and filtered else cls.PLAIN
+        reports_logprobs = params.logprobs is not None or params.prompt_logprobs is not None
+        biased = params.logit_bias or params.min_tokens
+        return cls.REPORTING if reports_logprobs or biased else cls.PLAIN
 
 
 class SamplerRows(NamedTuple):

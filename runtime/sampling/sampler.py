@@ -1,7 +1,7 @@
 """The sampler: from logits to a token and its logprobs.
 
 `sample` serves every setting, and skips work that no row asks for by branches inside one compiled program. On a GPU
-the host waits for each such branch and loop, so `sample_unbranched` serves the common settings with none.
+the host waits for each such branch and loop, so `sample_unbranched` serves the same settings with none.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Int, UInt32
 from pallasite.runtime.sampling import draw, filters, penalties
 from pallasite.runtime.sampling.logprobs import logprobs_of
 from pallasite.runtime.sampling.results import no_logprobs, pack_results
-from pallasite.runtime.sampling.rows import Logits, SamplerRows
+from pallasite.runtime.sampling.rows import Logits, SamplerLevel, SamplerRows
 
 
 class SamplerInput(NamedTuple):
@@ -68,17 +68,44 @@ def sample(
 
 
 def sample_unbranched(
-    batch: SamplerInput, rows: SamplerRows, num_known_ids: int, filtered: bool
+    batch: SamplerInput,
+    rows: SamplerRows,
+    token_ids: Int[Array, "slots length"],
+    num_known_ids: int,
+    level: SamplerLevel,
 ) -> Int[Array, "rows columns"]:
-    """`sample`, for rows whose `SamplerLevel` is plain, or at most filtered."""
+    """`sample`, for rows that need no more than `level`. Every row gets all that work, whatever it asks for."""
+    logits, positions = batch.logits, batch.positions
+    scores = logits if batch.processed_logits is None else batch.processed_logits
+    scores = penalties.ban_unknown_ids(scores, num_known_ids)
+    if level == SamplerLevel.PLAIN:
+        tokens = _draw_unbranched(scores, rows, positions, filtered=False)
+        return pack_results(logits, tokens, no_logprobs(len(tokens)))
+
+    if batch.masks is not None:
+        scores = penalties.apply_masks(scores, batch.masks)
+    scores = penalties.add_biases(scores, rows, positions)
+    if level == SamplerLevel.FULL:
+        scores = penalties.apply_penalties(scores, rows, token_ids[batch.slots], positions)
+    chosen = _draw_unbranched(scores, rows, positions, filtered=level == SamplerLevel.FULL)
+
+    is_scored = positions + 1 < rows.prompt_length
+    tokens = jnp.where(is_scored, token_ids[batch.slots, positions + 1], chosen)
+    is_reported = is_scored | (rows.logprobs >= 0)  # the host takes far longer to read a row that has logprobs
+    logprobs = logprobs_of(logits, tokens, None, num_known_ids).packed()
+    return pack_results(logits, tokens, jnp.where(is_reported[:, None], logprobs, 0))
+
+
+def _draw_unbranched(
+    scores: Logits, rows: SamplerRows, positions: Int[Array, "rows"], filtered: bool
+) -> Int[Array, "rows"]:
     is_random = rows.temperature > 0
-    scores = draw.apply_temperature(penalties.ban_unknown_ids(batch.logits, num_known_ids), rows, is_random)
+    scores = draw.apply_temperature(scores, rows, is_random)
     floor = filters.min_p_floor(rows.min_p)
     if filtered:
         floor = jnp.maximum(floor, filters.top_k_floor(scores, rows.top_k, unrolled=True))
         floor = jnp.maximum(floor, filters.top_p_floor(scores, floor, rows.top_p))
-    tokens = draw.argmax(draw.add_noise(scores, floor, rows, batch.positions, is_random))
-    return pack_results(batch.logits, tokens, no_logprobs(len(tokens)))
+    return draw.argmax(draw.add_noise(scores, floor, rows, positions, is_random))
 
 
 def _draw(

@@ -7,8 +7,6 @@ import pytest
 from situations import assert_drafts_were_accepted_and_rejected
 
 from pallasite import LLM, RequestError, SamplingParams, StructuredOutputsParams, run_batch
-from pallasite.runtime.config.sampling_params import NEUTRAL
-from pallasite.runtime.sampling.rows import SamplerLevel
 
 ABC = SamplingParams(seed=1, temperature=5, max_tokens=150, allowed_token_ids=list(b"abc"))
 WORDS = ["ab", "cca"]
@@ -49,11 +47,6 @@ def test_speculation_gives_the_same_tokens(llm, tiny_folder, monkeypatch):
     results = fast.generate("abcca" * 9, params)
     assert_drafts_were_accepted_and_rejected(results)
     assert results[0].outputs == llm.generate("abcca" * 9, params)[0].outputs
-
-
-@pytest.mark.parametrize("setting", [{"bad_words": ["a"]}, {"allowed_token_ids": [1]}])
-def test_a_gpu_takes_the_sampler_that_applies_masks(setting):
-    assert SamplerLevel.of(SamplingParams(**NEUTRAL, **setting)) == SamplerLevel.FULL
 
 
 def test_batch_lines_and_http_bodies_take_the_settings(llm, tmp_path):
