@@ -9,6 +9,7 @@ from pallasite.model.loaded import Model
 from pallasite.runtime.cache.manager import CacheManager
 from pallasite.runtime.execution.model_runner import ModelRunner, Step
 from pallasite.runtime.features.feature import Feature
+from pallasite.runtime.scheduling.pace import Arithmetic, Pace
 from pallasite.runtime.scheduling.scheduler import Scheduler
 from pallasite.runtime.scheduling.sequence import Sequence
 from pallasite.runtime.scheduling.updates import SequenceUpdate, accept_tokens
@@ -26,7 +27,10 @@ class Loop:
         programs = runner.programs
         num_stages = len(programs.model.stages)
         cache = CacheManager(programs.capacity.num_pages, programs.geometry)
-        self.scheduler = Scheduler(cache, programs.capacity.num_slots, num_stages)
+        every_size = list(range(1, programs.capacity.max_step_tokens + 1))
+        step_sizes = every_size if programs.model.ops.skips_padding else programs.token_buckets
+        self.pace = Pace(Arithmetic.of(programs.model), step_sizes, time.perf_counter)
+        self.scheduler = Scheduler(cache, programs.capacity.num_slots, num_stages, self.pace)
         self.runner = runner
         self.features = features
         self.queued: deque[QueuedStep] = deque()
@@ -49,6 +53,7 @@ class Loop:
         for feature in features:
             feature.before_forward(step)
         self.runner.forward(step)
+        self.pace.step_was_queued()
 
         if any(feature.waits_before_sampling(plan) for feature in features):
             updates += self._collect()
@@ -86,9 +91,12 @@ class Loop:
 
     def _collect_step(self, step: Step, features: list[Feature]) -> list[SequenceUpdate]:
         sampled = self.runner.collect(step)
+        self.pace.step_was_collected(step.plan)
         now = time.perf_counter()
         updates = []
         for chunk in step.plan.chunks:
+            for promised in chunk.promised_scores or ():
+                promised.deliver(sampled[chunk.logits_rows])
             if chunk.sequence.finished:
                 continue
             update = accept_tokens(chunk, sampled[chunk.logits_rows], now)

@@ -1,6 +1,7 @@
 """Measure what the engine adds to its kernels, and how it behaves when crowded. Run it on an idle machine."""
 
 import argparse
+import itertools
 import json
 import statistics
 import subprocess
@@ -81,6 +82,53 @@ def scaling(llm: LLM) -> None:
         print(f"{count} running, {waiting:,} waiting: {clock * 1e3:.0f} ms a step, {own * 1e3:.1f} ms of it in Python")
 
 
+def scoring(llm: LLM, context: int = 400, choice: int = 8) -> None:
+    """A multiple-choice question. A salt of its own keeps a choice from the others' pages and scores."""
+    engine, params = engine_of(llm), SamplingParams(max_tokens=0, prompt_logprobs=0)
+
+    def scored(prompts: list[dict[str, list[int]]], shared: bool) -> tuple[float, list[object]]:
+        start = time.perf_counter()
+        requests = [engine.make_request(prompt, params) for prompt in prompts]
+        for request in requests:
+            request.completions[0].sequence.cache_salt = b"" if shared else request.id.encode()
+        driver = Driver(engine)
+        driver.add(requests)
+        list(driver.steps())
+        return time.perf_counter() - start, [request.prompt_logprobs for request in requests]
+
+    rounds = []
+    for question in prompts_of(3, context):
+        endings = (each["prompt_token_ids"] for each in prompts_of(4, choice))
+        prompts = [{"prompt_token_ids": question["prompt_token_ids"] + ending} for ending in endings]
+        (apart, expected), (together, logprobs) = scored(prompts, shared=False), scored(prompts, shared=True)
+        rounds.append((apart, together, apart / together, logprobs == expected))
+    apart, together, speedup, _ = np.median(rounds, axis=0)
+    print(f"four choices of {choice} tokens after {context}: {together:.2f} s, or {apart:.2f} s with no prefix cache")
+    print(f"{speedup:.2f} times as fast, with {'the same' if np.min(rounds, axis=0)[-1] else 'different'} logprobs")
+
+
+def waits(llm: LLM, length: int = 4000) -> None:
+    """Four sequences decode while a long prompt is read. Only streams make the engine size its chunks by time."""
+    engine, params = engine_of(llm), SamplingParams(max_tokens=length, temperature=0, ignore_eos=True)
+    for streamed in (False, True):
+        running = [engine.make_request(prompt, params) for prompt in prompts_of(4, 16)]
+        long = engine.make_request(prompts_of(1, length)[0], params)
+        driver = Driver(engine)
+        driver.add(running, streamed)
+        while running[-1].num_generated_tokens < 3:
+            driver.step()
+        driver.add([long])
+        times = [time.perf_counter()]
+        while not long.num_generated_tokens:
+            driver.step()
+            times.append(time.perf_counter())
+        driver.abort_all()
+        driver.step()
+        longest = max(later - earlier for earlier, later in itertools.pairwise(times))
+        print(f"beside four {'streams' if streamed else 'unstreamed sequences'}: ", end="")
+        print(f"{length:,} tokens read in {times[-1] - times[0]:.2f} s, and the longest wait is {longest:.2f} s")
+
+
 def job(llm: LLM, questions: Path) -> None:
     turns = [json.loads(line)["turns"][0] for line in questions.read_text("utf-8-sig").splitlines()]
     start, params = time.perf_counter(), SamplingParams(max_tokens=128, temperature=0)
@@ -91,7 +139,14 @@ def job(llm: LLM, questions: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["overheads", "scaling", "job"])
+    parts: dict[str, Callable[[LLM], None]] = {
+        "overheads": overheads,
+        "scaling": scaling,
+        "scoring": scoring,
+        "waits": waits,
+        "job": lambda llm: job(llm, args.questions),
+    }
+    parser.add_argument("part", choices=parts)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--quantization")
     parser.add_argument("--questions", type=Path, help="MT-Bench's question.jsonl, for the job")
@@ -100,7 +155,7 @@ def main() -> None:
         parser.error("the job needs --questions")
     with LLM(args.model, quantization=args.quantization) as llm:
         llm.warm_up()
-        {"overheads": overheads, "scaling": scaling, "job": lambda llm: job(llm, args.questions)}[args.part](llm)
+        parts[args.part](llm)
 
 
 if __name__ == "__main__":

@@ -105,6 +105,7 @@ class Admission:
             num_prompt_tokens=len(token_ids),
             max_length=len(token_ids) + (params.max_tokens or 1),  # with max_tokens=0, a token is sampled and dropped
             next_logits_position=0 if scores_prompt else len(token_ids) - 1,
+            scores_prompt=scores_prompt,
             params=params,
             index=index,
             stop_token_ids=end_tokens.union(params.stop_token_ids or ()),

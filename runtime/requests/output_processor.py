@@ -40,7 +40,9 @@ class OutputProcessor:
         return self._subscriptions.keys()
 
     def add(self, subscription: Subscription) -> None:
-        self._subscriptions[subscription.completion.sequence] = subscription
+        sequence = subscription.completion.sequence
+        sequence.is_streamed = subscription.streamed
+        self._subscriptions[sequence] = subscription
 
     def process(self, updates: list[SequenceUpdate]) -> set[Sequence]:
         """Returns the sequences that a stop string has ended, which the loop still runs."""

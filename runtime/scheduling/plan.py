@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from pallasite.runtime.cache.manager import PageCopy
+from pallasite.runtime.cache.scores import PromisedScores
 from pallasite.runtime.cache.state_manager import ChunkStates
 from pallasite.runtime.scheduling.sequence import Sequence
 
@@ -18,6 +19,7 @@ class Chunk:
     first_token_row: int  # in the step's flat batch
     first_logits_row: int  # among the step's logits
     states: ChunkStates | None = None  # if the model has a recurrent state
+    promised_scores: list[PromisedScores] | None = None  # to the prefix cache, if the sequence scores its prompt
 
     @property
     def token_rows(self) -> slice:

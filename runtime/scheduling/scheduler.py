@@ -8,13 +8,17 @@ from collections import deque
 from collections.abc import Set
 
 from pallasite.runtime.cache.manager import CacheManager
+from pallasite.runtime.cache.scores import ScoreCache
+from pallasite.runtime.scheduling.pace import Budget, Pace
 from pallasite.runtime.scheduling.plan import StepPlan
 from pallasite.runtime.scheduling.sequence import Sequence
 
 
 class Scheduler:
-    def __init__(self, cache: CacheManager, num_slots: int, num_stages: int = 1) -> None:
+    def __init__(self, cache: CacheManager, num_slots: int, num_stages: int = 1, pace: Pace | None = None) -> None:
         self.cache = cache
+        self._scores = ScoreCache(cache.geometry.page_size)
+        self._pace = pace
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # the oldest first
         self._free_slots = list(reversed(range(num_slots)))
@@ -34,15 +38,17 @@ class Scheduler:
     def plan(self, pipelined: bool = True) -> StepPlan:
         """The next step. The tokens of earlier steps need not have reached the host yet."""
         plan = StepPlan()
+        is_watched = any(sequence.is_streamed and sequence.is_decoding for sequence in self.running)
+        budget = Budget(plan, self.cache.geometry.max_step_tokens, self._pace if is_watched else None)
         num_running = len(self.running)
         takes_turns = pipelined and self._num_stages > 1
         for sequence in self._next_in_pipeline() if takes_turns else self.running:
             was_preempted = sequence.slot is None
-            if self._budget(plan) and sequence.num_tokens < sequence.max_length and not was_preempted:
-                self._schedule(sequence, plan)
+            if budget.num_tokens and sequence.num_tokens < sequence.max_length and not was_preempted:
+                self._schedule(sequence, plan, budget)
         has_preempted = len(self.running) < num_running
         if self.waiting and not has_preempted:
-            self._admit_waiting(plan)
+            self._admit_waiting(plan, budget)
         if self.cache.states:
             self.cache.states.end_step()
         return plan
@@ -61,26 +67,32 @@ class Scheduler:
         while self.running:
             self._preempt_youngest()
         self.cache.reset()
+        self._scores = ScoreCache(self.cache.geometry.page_size)
 
-    def _budget(self, plan: StepPlan) -> int:
-        return self.cache.geometry.max_step_tokens - plan.num_tokens
-
-    def _admit_waiting(self, plan: StepPlan) -> None:
+    def _admit_waiting(self, plan: StepPlan, budget: Budget) -> None:
         """In order, except that a sequence whose beginning this step takes a state snapshot of waits a step for it."""
         states = self.cache.states
         postponed: list[Sequence] = []
-        while self.waiting and self._budget(plan):
+        while self.waiting and budget.num_tokens:
             num_open_slots = len(self._free_slots) - len(postponed)  # a postponed sequence keeps its claim to one
             if not num_open_slots:
                 break
             head = self.waiting[0]
+            self._lend_scores(head)
             if states and states.is_taking_snapshot(head, min(head.next_logits_position, len(head.token_ids))):
                 postponed.append(self.waiting.popleft())
             elif admitted := self._admit_next(plan):
-                self._schedule(admitted, plan)
+                self._schedule(admitted, plan, budget)
             else:
                 break
         self.waiting.extendleft(reversed(postponed))
+
+    def _lend_scores(self, sequence: Sequence) -> None:
+        """Before a prompt first runs: where its scores are cached, no logits are wanted, so cached pages can serve."""
+        if sequence.scores_prompt and sequence.num_cached_tokens is None:
+            num_top = sequence.params.prompt_logprobs or 0
+            sequence.cached_scores = self._scores.find(sequence, sequence.num_prompt_tokens, num_top)
+            sequence.next_logits_position = len(sequence.cached_scores) * self.cache.geometry.page_size
 
     def _admit_next(self, plan: StepPlan) -> Sequence | None:
         """Give the head of the queue a slot and its cached prefix, if all its tokens would fit in the pool."""
@@ -98,8 +110,9 @@ class Scheduler:
         plan.page_copies += copies
         return sequence
 
-    def _schedule(self, sequence: Sequence, plan: StepPlan) -> None:
+    def _schedule(self, sequence: Sequence, plan: StepPlan, budget: Budget) -> None:
         """Add the sequence's next chunk to the plan, preempting the youngest sequences until it fits."""
+        allowance = budget.allowance(sequence)
         drafts = sequence.draft_token_ids
         sequence.draft_token_ids = []
         states = self.cache.states
@@ -107,12 +120,17 @@ class Scheduler:
             drafts = drafts[: states.num_slots_for_drafts]  # each needs a state slot, in case it is the last right one
         num_tokens = sequence.num_tokens
         start = sequence.num_computed_tokens
-        end = min(num_tokens + len(drafts), start + self._budget(plan))
+        end = min(num_tokens + len(drafts), start + allowance)
         while not self.cache.grow(sequence, end - start):
             if self._preempt_youngest() is sequence:
                 return
         scheduled_drafts = drafts[: max(end - num_tokens, 0)]
-        plan.add_chunk(sequence, range(start, end), range(sequence.next_logits_position, end), scheduled_drafts)
+        logits_positions = range(sequence.next_logits_position, end)
+        plan.add_chunk(sequence, range(start, end), logits_positions, scheduled_drafts)
+        if sequence.scores_prompt:
+            num_top = sequence.params.prompt_logprobs or 0
+            promised = self._scores.promise(sequence, sequence.num_prompt_tokens, num_top, logits_positions)
+            plan.chunks[-1].promised_scores = promised
         if states:
             may_rewind = sequence.may_rewind or bool(scheduled_drafts)
             plan.chunks[-1].states = states.advance(sequence, range(start, end), may_rewind)

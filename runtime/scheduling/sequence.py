@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from pallasite.runtime.cache.paged_sequence import PagedSequence
+from pallasite.runtime.cache.scores import PageScores
 from pallasite.runtime.config.sampling_params import SamplingParams
 
 T = TypeVar("T")
@@ -21,6 +22,8 @@ class Sequence(PagedSequence):
     params: SamplingParams  # with every default filled in
     index: int = 0  # among its request's sequences; with the seed, it decides the random draws
     stop_token_ids: frozenset[int] = frozenset()  # the caller's and the model's
+    scores_prompt: bool = False
+    is_streamed: bool = False  # a caller waits for each of its tokens
     attachments: dict["Attachment[Any]", Any] = field(default_factory=dict)
 
     slot: int | None = None  # its row in the tables on the device, while it runs
@@ -28,6 +31,7 @@ class Sequence(PagedSequence):
     finished: bool = False
     num_preemptions: int = 0
     num_cached_tokens: int | None = None  # found in the prefix cache when it first ran
+    cached_scores: list[PageScores] = field(default_factory=list)  # of its first pages, until an update has them
 
     @property
     def num_tokens(self) -> int:
@@ -37,6 +41,11 @@ class Sequence(PagedSequence):
     @property
     def awaits_token(self) -> bool:
         return self.next_logits_position >= len(self.token_ids)
+
+    @property
+    def is_decoding(self) -> bool:
+        """Only its newest token, which it has generated, remains to be computed."""
+        return self.num_prompt_tokens < self.num_tokens == self.num_computed_tokens + 1
 
     def fork(self, params: SamplingParams, token_ids: list[int]) -> "Sequence":
         """A new sequence with the same random draws, but no pages and no attachments.

@@ -35,6 +35,11 @@ def accept_tokens(chunk: Chunk, sampled: list[SampledToken], time: float) -> Seq
     """Append a chunk's tokens to its sequence, up to a stop, or up to the one that replaces a wrong draft."""
     sequence, drafts = chunk.sequence, chunk.draft_token_ids
     scored: list[SampledToken] = []
+    if sequence.cached_scores:
+        scored = [token for page in sequence.cached_scores for token in page.tokens]
+        sequence.cached_scores = []
+        if not all(token.is_finite for token in scored):
+            return SequenceUpdate(sequence, time, chunk.positions).failed(FloatingPointError(OVERFLOW))
     new: list[SampledToken] = []
     finish_reason = None
     num_accepted = 0
