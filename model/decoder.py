@@ -105,8 +105,12 @@ class Decoder(nnx.Module):
     @jax.named_scope("head")
     def logits(self, ops: Ops, hidden: Float[Array, "rows width"], batch: RowBatch) -> Float[Array, "rows vocab"]:
         assert self.final_norm is not None, "only the last stage has a head"
-        head = self.embedding if self.config.head.tied else self.head
-        share = ops.linear(self.final_norm(ops, hidden, batch), head, batch)
+        return self.logits_of_normed(ops, self.final_norm(ops, hidden, batch), batch)
+
+    def logits_of_normed(
+        self, ops: Ops, normed: Float[Array, "rows width"], batch: RowBatch
+    ) -> Float[Array, "rows vocab"]:
+        share = ops.linear(normed, self.embedding if self.config.head.tied else self.head, batch)
         logits = ops.axis.gather(share)[:, : self.config.vocab_size]
         if self.config.head.scale != 1:
             logits *= self.config.head.scale

@@ -9,6 +9,7 @@ from pallasite.engine_args import EngineArgs
 from pallasite.inputs import TextPrompt, TokensPrompt
 from pallasite.interrupts import keep_dropped_interrupts as _keep_dropped_interrupts
 from pallasite.model.errors import CheckpointError, OptionError, PallasiteError, RequestError
+from pallasite.model.patch import Patch
 from pallasite.runtime.config.pooling_params import PoolingParams
 from pallasite.runtime.config.sampling_params import BeamSearchParams, SamplingParams
 from pallasite.runtime.config.structured_params import StructuredOutputsParams
@@ -48,6 +49,7 @@ __all__ = [
     "Logprob",
     "OptionError",
     "PallasiteError",
+    "Patch",
     "PoolingParams",
     "RayEngine",
     "RequestError",

@@ -1,5 +1,6 @@
 """A layer is a mixer, which moves information between tokens, a feed-forward, which does not, and their norms."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self
 
@@ -16,10 +17,12 @@ from pallasite.model.layers.rotary import Rotary
 from pallasite.model.ops.attention_types import KVPages, Rotation
 from pallasite.model.ops.batch import Batch, FlatBatch
 from pallasite.model.ops.reference import Ops, total
+from pallasite.model.patch import FEED_FORWARD, MIXER
 from pallasite.model.weights import Weights
 from pallasite.sharding.axes import Axis
 
 Stream = Float[Array, "tokens width"]  # the residual stream, or its norm
+BlockTap = Callable[[str, Update], Update]  # sees, and may change, what the block at that site adds to the stream
 
 
 class Mixer(Protocol):
@@ -118,20 +121,23 @@ class Layer(nnx.Module):
         cache: KVPages,
         batch: FlatBatch,
         own_embedding: Float[Array, "tokens size"] | None = None,
+        tap: BlockTap = lambda site, update: update,
     ) -> tuple[Stream, Update, KVPages]:
         """The stream travels as `x` and an `update` not yet added to it, since each norm's kernel also adds."""
         with jax.named_scope("attention"):
             x, normed = _added_and_normed(ops, x, update, self.attention_norm, batch)
             share, cache = self.attention(ops, normed, rotation, cache, batch)
             if not self.is_parallel:
-                update = self._finished(ops, share, self.attention_out_norm, batch)
+                update = tap(MIXER, self._finished(ops, share, self.attention_out_norm, batch))
         with jax.named_scope("mlp"):
             if self.is_parallel and self.mlp_norm:  # the two shares need only one all-reduce
-                share = total(share) + total(self.mlp(ops, self.mlp_norm(ops, x, batch), batch))
+                mlp_share = self.mlp(ops, self.mlp_norm(ops, x, batch), batch)
+                share = tap(MIXER, total(share)) + tap(FEED_FORWARD, total(mlp_share))
+                update = self._finished(ops, share, self.mlp_out_norm, batch)
             else:
                 x, normed = _added_and_normed(ops, x, update, self.mlp_norm, batch)
                 share = self.mlp(ops, x if self.mlp_has_norms else normed, batch)
-            update = self._finished(ops, share, self.mlp_out_norm, batch)
+                update = tap(FEED_FORWARD, self._finished(ops, share, self.mlp_out_norm, batch))
         if self.per_layer_input and own_embedding is not None:
             x += total(update)
             update = self.per_layer_input(ops, x, own_embedding, batch)

@@ -1,5 +1,6 @@
 """The ops on windows of equal length, with no cache, so that a decoder can be observed and differentiated."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -42,10 +43,8 @@ class DenseOps(Ops):
         kind = spec.window or 0
         if not spec.borrows_cache:
             pages = (pages or {}) | {kind: KVPages(rotate(keys, rotation), values)}
-        rows = rotate(queries, rotation), pages[kind].keys, pages[kind].values, batch.positions[:, None]
-        windows = jax.tree.map(lambda part: part.reshape(-1, self.length, *part.shape[1:]), rows)
-        attend = partial(_attend, spec=spec, sinks=sinks)
-        attended = jax.lax.map(lambda window: attend(*window), windows)
+        inputs = self._in_windows([rotate(queries, rotation), pages[kind].keys, batch.positions[:, None]])
+        attended = self._attend(partial(_pattern, spec=spec, sinks=sinks), inputs, self._in_windows(pages[kind].values))
         return attended.reshape(len(queries), -1), pages
 
     def latent_attention(
@@ -65,8 +64,19 @@ class DenseOps(Ops):
         plain, rotary = jnp.split(inputs.queries.reshape(tokens, spec.heads, -1), [spec.key_size], axis=2)
         queries = jnp.concatenate([plain, rotate_pairs(rotary, rotation, spec)], axis=2) * spec.scale
         keys = jnp.concatenate([plain_keys, rotary_keys], axis=2)
-        windows = [heads.reshape(-1, self.length, *heads.shape[1:]) for heads in (queries, keys, values)]
-        return jax.lax.map(lambda window: _attend_causally(*window), windows).reshape(tokens, -1), pages
+        attended = self._attend(_causal_pattern, self._in_windows([queries, keys]), self._in_windows(values))
+        return attended.reshape(tokens, -1), pages
+
+    def _attend(
+        self, pattern_of: Callable[..., Array], inputs: Sequence[Array], values: Array
+    ) -> Float[Array, "windows length heads value"]:
+        """What both kinds of attention are made of. `pattern_of` takes one window of each of the inputs."""
+
+        def attend(window: tuple[Sequence[Array], Array]) -> Float[Array, "length heads value"]:
+            own_inputs, own_values = window
+            return weigh_values(pattern_of(*own_inputs), own_values)
+
+        return jax.lax.map(attend, (inputs, values))
 
     def convolve(
         self,
@@ -90,9 +100,11 @@ class DenseOps(Ops):
     ) -> tuple[Float[Array, "tokens *outputs"], StateSlots]:
         assert states.recurrence is not None
         zeros = jnp.zeros(states.recurrence.shape[1:], jnp.float32)
-        windows = jax.tree.map(lambda array: array.reshape(-1, self.length, *array.shape[1:]), rows)
-        outputs = jax.vmap(lambda window: _scan(step, zeros, window, self.length))(windows)
+        outputs = jax.vmap(lambda window: _scan(step, zeros, window, self.length))(self._in_windows(rows))
         return outputs.reshape(-1, *outputs.shape[2:]), states
+
+    def _in_windows(self, rows: Any) -> Any:
+        return jax.tree.map(lambda array: array.reshape(-1, self.length, *array.shape[1:]), rows)
 
 
 def _scan(step: Recurrence, state: Float[Array, "*shape"], rows: Any, length: int) -> Float[Array, "length *outputs"]:
@@ -105,14 +117,21 @@ def _scan(step: Recurrence, state: Float[Array, "*shape"], rows: Any, length: in
     return outputs.reshape(-1, *outputs.shape[2:])[:length]
 
 
-def _attend(
+def weigh_values(
+    pattern: Float[Array, "heads length length"], values: Float[Array, "length kv_heads value"]
+) -> Float[Array, "length heads value"]:
+    length, kv_heads, size = values.shape
+    grouped = pattern.reshape(kv_heads, -1, length, length)
+    return jnp.einsum("hgrk,khd->rhgd", grouped, values).reshape(length, -1, size)
+
+
+def _pattern(
     queries: Float[Array, "length heads head"],
     keys: Float[Array, "length kv_heads head"],
-    values: Float[Array, "length kv_heads head"],
     positions: Int[Array, "length 1"],
     spec: AttentionSpec,
     sinks: Float[Array, "heads"] | None,
-) -> Float[Array, "length heads*head"]:
+) -> Float[Array, "heads length length"]:
     length = len(queries)
     grouped = queries.reshape(length, spec.kv_heads, -1, spec.head_size)
     distances = jnp.arange(length) - jnp.arange(length)[:, None]
@@ -122,14 +141,11 @@ def _attend(
     weights = jax.nn.softmax(scores)
     if sinks is not None:  # the keys' share, of a softmax that has the sink too
         weights *= jax.nn.sigmoid(jax.nn.logsumexp(scores, -1, keepdims=True) - sinks.reshape(spec.kv_heads, -1, 1, 1))
-    return jnp.einsum("hgrk,khd->rhgd", weights, values).reshape(length, -1)
+    return weights.reshape(-1, length, length)
 
 
-def _attend_causally(
-    queries: Float[Array, "length heads key"],
-    keys: Float[Array, "length heads key"],
-    values: Float[Array, "length heads value"],
-) -> Float[Array, "length heads value"]:
+def _causal_pattern(
+    queries: Float[Array, "length heads key"], keys: Float[Array, "length heads key"]
+) -> Float[Array, "heads length length"]:
     scores = jnp.einsum("rhd,khd->hrk", queries, keys)
-    weights = jax.nn.softmax(jnp.where(jnp.tri(len(queries), dtype=bool), scores, MASKED))
-    return jnp.einsum("hrk,khd->rhd", weights, values)
+    return jax.nn.softmax(jnp.where(jnp.tri(len(queries), dtype=bool), scores, MASKED))
