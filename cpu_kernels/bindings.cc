@@ -6,6 +6,7 @@
 #include "delta_rule_bindings.h"
 #include "dense_attention_bindings.h"
 #include "latent_bindings.h"
+#include "low_rank_bindings.h"
 #include "mamba_bindings.h"
 #include "matmul_bindings.h"
 #include "recurrence_bindings.h"

@@ -132,6 +132,7 @@ void absorb_keys(const LatentAttention& a, const AbsorbedQueries& absorbed) {
     for (int64_t token = 0; token < absorbed.tokens; token++) {
       float* to = absorbed.at(token, head);
       std::fill_n(to, absorbed.width, 0.f);
+      if (a.shifts) std::copy_n(a.shift_of(absorbed.first_token + token, head), a.latents.size, to);
       rotate(a, absorbed.first_token + token, queries + token * stride + a.key_size, to + a.latents.width);
     }
     for (int64_t row = 0; row < a.key_size; row += kSlabRows) {
@@ -150,6 +151,9 @@ void absorb_keys(const LatentAttention& a, const AbsorbedQueries& absorbed) {
 void expand_values(const LatentAttention& a, const AbsorbedQueries& attended) {
   const int64_t width = a.latents.width, stride = a.heads * a.value_size;
   parallel_for(a.heads, [&](int64_t head) {
+    for (int64_t token = 0; a.shifts && token < attended.tokens; token++) {
+      std::copy_n(attended.at(token, head), a.latents.size, a.shift_of(attended.first_token + token, head));
+    }
     for (int64_t row = 0; row < a.value_size; row += kSlabRows) {
       const int64_t rows = std::min<int64_t>(kSlabRows, a.value_size - row);
       const float* slab = slab_of(a, head, a.key_size + row, rows);

@@ -32,6 +32,11 @@ struct LatentAttention {
   const float *cos, *sin;        // [tokens, rotary_keys.size / 2]
   float* out;                    // [tokens, heads, value_size]
 
+  // For adapters, or null. It is added to the queries in the latents' space, and gets what they attend to there.
+  float* shifts;  // [heads, tokens, latents.size]
+  int64_t tokens;
+  float* shift_of(int64_t token, int64_t head) const { return shifts + (head * tokens + token) * latents.size; }
+
   FloatType weight_type;
   const void* up;  // [heads, key_size + value_size, latents.size]
 

@@ -7,14 +7,15 @@
 namespace pallasite {
 namespace {
 
-// The results after `out` are the pool's arrays, which alias the last arguments.
+// The results after `out` alias the last arguments: the pool's arrays and then, if `Shifted`, the shifts.
+template <bool Shifted>
 ffi::Error run_latent_attention(Any queries, Any latents, Any rotary_keys, Any up, Any cos, Any sin, Any positions,
                                 Any token_pages, Any query_starts, Any table, ffi::RemainingArgs, Out out,
                                 ffi::RemainingRets pool, int32_t heads, float scale, bool interleaved,
                                 int32_t weight_type, int32_t format) {
   const auto part = [&](size_t index) { return *pool.get<Any>(index).value(); };
   const auto cached = [&](size_t index, const Any& new_rows) {
-    float* scales = pool.size() > 2 ? data<float>(part(index + 2)) : nullptr;
+    float* scales = pool.size() > 2 + Shifted ? data<float>(part(index + 2)) : nullptr;
     return CachedRows{size(new_rows, 1), size(part(index), 3), part(index).untyped_data(), scales};
   };
   LatentAttention a;
@@ -35,6 +36,8 @@ ffi::Error run_latent_attention(Any queries, Any latents, Any rotary_keys, Any u
   a.cos = data<float>(cos);
   a.sin = data<float>(sin);
   a.out = data<float>(*out);
+  a.shifts = Shifted ? data<float>(part(pool.size() - 1)) : nullptr;
+  a.tokens = size(queries, 0);
   a.weight_type = FloatType(weight_type);
   a.up = up.untyped_data();
   a.format = CacheType(format);
@@ -44,29 +47,34 @@ ffi::Error run_latent_attention(Any queries, Any latents, Any rotary_keys, Any u
   return ffi::Error::Success();
 }
 
+auto latent_attention_signature() {
+  return ffi::Ffi::Bind()
+      .Arg<Any>()
+      .Arg<Any>()
+      .Arg<Any>()
+      .Arg<Any>()
+      .Arg<Any>()
+      .Arg<Any>()
+      .Arg<Any>()
+      .Arg<Any>()
+      .Arg<Any>()
+      .Arg<Any>()
+      .RemainingArgs()
+      .Ret<Any>()
+      .RemainingRets()
+      .Attr<int32_t>("heads")
+      .Attr<float>("scale")
+      .Attr<bool>("interleaved")
+      .Attr<int32_t>("weight_type")
+      .Attr<int32_t>("format");
+}
+
 }  // namespace
 
 #pragma GCC visibility push(default)
-XLA_FFI_DEFINE_HANDLER_SYMBOL(pallasite_latent_attention, run_latent_attention,
-                              ffi::Ffi::Bind()
-                                  .Arg<Any>()
-                                  .Arg<Any>()
-                                  .Arg<Any>()
-                                  .Arg<Any>()
-                                  .Arg<Any>()
-                                  .Arg<Any>()
-                                  .Arg<Any>()
-                                  .Arg<Any>()
-                                  .Arg<Any>()
-                                  .Arg<Any>()
-                                  .RemainingArgs()
-                                  .Ret<Any>()
-                                  .RemainingRets()
-                                  .Attr<int32_t>("heads")
-                                  .Attr<float>("scale")
-                                  .Attr<bool>("interleaved")
-                                  .Attr<int32_t>("weight_type")
-                                  .Attr<int32_t>("format"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(pallasite_latent_attention, run_latent_attention<false>, latent_attention_signature());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(pallasite_shifted_latent_attention, run_latent_attention<true>,
+                              latent_attention_signature());
 #pragma GCC visibility pop
 
 }  // namespace pallasite

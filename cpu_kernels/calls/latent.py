@@ -31,14 +31,20 @@ def latent_attention(
     value_size: int,
     scale: float,
     interleaved: bool,
+    shifts: Float[Array, "heads tokens rank"] | None = None,
 ) -> tuple[Float[Array, "tokens heads*value"], list[Array]]:
-    """The result and the pool, updated in place. `pool` is rotary keys and latents, and then any scales of theirs."""
+    """The result and the pool, updated in place. `pool` is rotary keys and latents, and then any scales of theirs.
+
+    With `shifts`, the pool is followed by what each head attended to in the latents' space, in their shape.
+    """
     cache_type = next(each for each in CACHE_TYPES.values() if each.held_as == pool[0].dtype)
     inputs = [queries, latents, rotary_keys, up, cos, sin, positions, token_pages, query_starts, page_table]
+    kernel = "latent_attention" if shifts is None else "shifted_latent_attention"
+    pool = pool if shifts is None else [*pool, shifts]
     pool_shapes = [jax.ShapeDtypeStruct(part.shape, part.dtype) for part in pool]
     results = [floats(len(queries), heads * value_size), *pool_shapes]
     pool_aliases = {len(inputs) + index: 1 + index for index in range(len(pool))}
-    call = jax.ffi.ffi_call(library.target("latent_attention"), results, input_output_aliases=pool_aliases)
+    call = jax.ffi.ffi_call(library.target(kernel), results, input_output_aliases=pool_aliases)
     attended, *updated_pool = call(
         *inputs,
         *pool,

@@ -147,9 +147,12 @@ def route(choices: Choices, batch: Batch, config: ExpertsConfig) -> Routes:
     experts = jnp.where(is_live, chosen, config.count).ravel()  # padding chooses an expert past the last
     order = jnp.argsort(experts)
     group_sizes = (experts == jnp.arange(config.count)[:, None]).sum(1)
+    live_rows = batch.live_rows * config.active
+    tokens = order // config.active
+    adapter_slots = None if batch.adapter_slots is None else batch.adapter_slots[tokens]
     return Routes(
-        batch=ExpertBatch(batch.live_rows * config.active, group_sizes),
-        tokens=order // config.active,
+        batch=ExpertBatch(live_rows, group_sizes, adapter_slots),
+        tokens=tokens,
         experts=experts[order],
         rows=jnp.argsort(order).reshape(chosen.shape),
         shares=choices.shares,

@@ -23,6 +23,7 @@ class FlatBatch(NamedTuple):
     # and no two tokens write the same; but a token may overwrite the slot that its own sequence started from.
     start_slots: Int[Array, "sequences"] | None = None  # the state before each sequence's first token; -1 for zeros
     token_slots: Int[Array, "tokens"] | None = None  # the slot that takes the state after each token; -1 for none
+    adapter_slots: Int[Array, "tokens"] | None = None  # in an engine that serves adapters; -1 for none
 
     @property
     def live_rows(self) -> Int[Array, "1"]:
@@ -33,6 +34,7 @@ class RowBatch(NamedTuple):
     """Rows that stand alone, such as those whose logits are wanted."""
 
     live_rows: Int[Array, "1"]
+    adapter_slots: Int[Array, "rows"] | None = None
 
     @classmethod
     def of(cls, live_rows: Int[Array, ""] | int) -> "RowBatch":
@@ -44,6 +46,7 @@ class ExpertBatch(NamedTuple):
 
     live_rows: Int[Array, "1"]
     group_sizes: Int[Array, "experts"]  # how many rows each expert has
+    adapter_slots: Int[Array, "rows"] | None = None
 
     @classmethod
     def of(cls, group_sizes: Int[Array, "experts"]) -> "ExpertBatch":

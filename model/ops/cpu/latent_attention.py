@@ -20,7 +20,35 @@ def latent_attention(
     batch: FlatBatch,
     spec: LatentSpec,
 ) -> tuple[Float[Array, "tokens heads*value"], KVPages]:
-    attended, pool = kernels.latent_attention(
+    values, pool = _call(library, inputs, None, up, rotation, pages, batch, spec)
+    return values, KVPages(*pool)
+
+
+def shifted_latent_attention(
+    library: Library,
+    inputs: LatentInputs,
+    shifts: Float[Array, "heads tokens rank"],
+    up: Matrix,
+    rotation: Rotation,
+    pages: KVPages,
+    batch: FlatBatch,
+    spec: LatentSpec,
+) -> tuple[Float[Array, "tokens heads*value"], Float[Array, "heads tokens rank"], KVPages]:
+    values, (*pool, attended) = _call(library, inputs, shifts, up, rotation, pages, batch, spec)
+    return values, attended, KVPages(*pool)
+
+
+def _call(
+    library: Library,
+    inputs: LatentInputs,
+    shifts: Float[Array, "heads tokens rank"] | None,
+    up: Matrix,
+    rotation: Rotation,
+    pages: KVPages,
+    batch: FlatBatch,
+    spec: LatentSpec,
+) -> tuple[Float[Array, "tokens heads*value"], list[Array]]:
+    return kernels.latent_attention(
         library,
         inputs.queries,
         inputs.latents,
@@ -37,5 +65,5 @@ def latent_attention(
         value_size=spec.value_size,
         scale=spec.scale,
         interleaved=spec.interleaved,
+        shifts=shifts,
     )
-    return attended, KVPages(*pool)

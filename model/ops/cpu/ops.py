@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from pallasite.cpu_kernels.calls import recurrence, rowwise
+from pallasite.cpu_kernels.calls import low_rank, recurrence, rowwise
 from pallasite.cpu_kernels.calls.buffers import allocate
 from pallasite.cpu_kernels.library import Library
 from pallasite.cpu_kernels.panels import Arena
@@ -14,6 +14,7 @@ from pallasite.model.ops.attention_types import AttentionSpec, KVPages, KVShape,
 from pallasite.model.ops.batch import Batch, ExpertBatch, FlatBatch
 from pallasite.model.ops.cpu import attention, latent_attention, mamba, products
 from pallasite.model.ops.latent_types import LatentInputs, LatentSpec
+from pallasite.model.ops.low_rank_types import SlotTerms
 from pallasite.model.ops.mamba_types import MambaSpec, MambaWeights
 from pallasite.model.ops.reference import Activation, Ops
 from pallasite.model.ops.state_types import DeltaRuleSpec, DeltaRuleWeights, StateSlots
@@ -64,6 +65,18 @@ class CpuOps(Ops):
         self, x: Float[Array, "rows inputs"], matrices: AnyMatrix, batch: ExpertBatch
     ) -> Float[Array, "rows outputs"]:
         return products.grouped_linear(self.library, x, as_packed(matrices), batch)
+
+    # Adapters
+
+    def new_factors(self, shape: tuple[int, ...]) -> Float[Array, "*shape"]:
+        return allocate(self.library, shape, np.float32)  # the kernel reads only what was written
+
+    def add_low_rank(
+        self, y: Float[Array, "rows outputs"], x: Float[Array, "rows inputs"], terms: SlotTerms, batch: Batch
+    ) -> Float[Array, "rows outputs"]:
+        assert batch.adapter_slots is not None
+        rows = batch.live_rows, batch.adapter_slots, batch.group_sizes if isinstance(batch, ExpertBatch) else None
+        return low_rank.add_low_rank(self.library, y, x, *rows, *terms.stack, terms.index, terms.part_sizes)
 
     # Row-wise ops
 
@@ -121,6 +134,21 @@ class CpuOps(Ops):
         spec: LatentSpec,
     ) -> tuple[Float[Array, "tokens heads*value"], KVPages]:
         return latent_attention.latent_attention(self.library, inputs, as_plain(up), rotation, pages, batch, spec)
+
+    def shifted_latent_attention(
+        self,
+        inputs: LatentInputs,
+        shifts: Float[Array, "heads tokens rank"],
+        up: AnyMatrix,
+        rotation: Rotation,
+        pages: KVPages,
+        batch: FlatBatch,
+        spec: LatentSpec,
+    ) -> tuple[Float[Array, "tokens heads*value"], Float[Array, "heads tokens rank"], KVPages]:
+        plain = as_plain(up)
+        return latent_attention.shifted_latent_attention(
+            self.library, inputs, shifts, plain, rotation, pages, batch, spec
+        )
 
     # Recurrent state
 

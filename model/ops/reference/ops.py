@@ -12,9 +12,11 @@ from pallasite.model.formats.matrix import AnyMatrix, Matrix, as_plain
 from pallasite.model.ops.attention_types import AttentionSpec, KVPages, KVShape, Rotation
 from pallasite.model.ops.batch import Batch, ExpertBatch, FlatBatch
 from pallasite.model.ops.latent_types import LatentInputs, LatentSpec
+from pallasite.model.ops.low_rank_types import SlotTerms
 from pallasite.model.ops.mamba_types import MambaSpec, MambaWeights
 from pallasite.model.ops.reference import attention, delta_rule, latent_attention, mamba, products, recurrence, rowwise
 from pallasite.model.ops.reference.latent_attention import AbsorbedQueries
+from pallasite.model.ops.reference.low_rank import low_rank_product
 from pallasite.model.ops.reference.pages import new_pages
 from pallasite.model.ops.reference.products import total
 from pallasite.model.ops.reference.rowwise import Activation
@@ -101,6 +103,18 @@ class Ops:
         """What `linear` and `grouped_linear` are made of. Ops that stay in XLA need override only this."""
         return products.product(x, as_plain(matrix), self.dtype)
 
+    # Adapters
+
+    def new_factors(self, shape: tuple[int, ...]) -> Float[Array, "*shape"]:
+        """Room for the factors that `add_low_rank` reads, in the activations' dtype."""
+        return jnp.zeros(shape, self.dtype)
+
+    def add_low_rank(
+        self, y: Float[Array, "rows outputs"], x: Float[Array, "rows inputs"], terms: SlotTerms, batch: Batch
+    ) -> Float[Array, "rows outputs"]:
+        """The product `y` of `x`, plus the term of the adapter in each row's slot."""
+        return y + low_rank_product(x, terms, batch)
+
     # Row-wise ops
 
     def norm(
@@ -164,6 +178,28 @@ class Ops:
         """Rotate, cache the latents in place, then attend. `up` has each head's rows for keys, then for values."""
         weights = as_plain(up).dequantize(self.dtype)
         return latent_attention.latent_attention(inputs, weights, rotation, pages, batch, spec, self._attend_to_latents)
+
+    def shifted_latent_attention(
+        self,
+        inputs: LatentInputs,
+        shifts: Float[Array, "heads tokens rank"],
+        up: AnyMatrix,
+        rotation: Rotation,
+        pages: KVPages,
+        batch: FlatBatch,
+        spec: LatentSpec,
+    ) -> tuple[Float[Array, "tokens heads*value"], Float[Array, "heads tokens rank"], KVPages]:
+        """For adapters: `shifts` join the queries in the latents' space, and what they attend to is returned too."""
+        attended = []
+
+        def attend(queries: AbsorbedQueries, pages: KVPages, batch: FlatBatch, scale: float) -> Array:
+            shifted = (queries.latent + shifts.swapaxes(0, 1)).astype(queries.latent.dtype)
+            attended.append(self._attend_to_latents(queries._replace(latent=shifted), pages, batch, scale))
+            return attended[0]
+
+        weights = as_plain(up).dequantize(self.dtype)
+        values, pages = latent_attention.latent_attention(inputs, weights, rotation, pages, batch, spec, attend)
+        return values, attended[0].swapaxes(0, 1), pages
 
     def _attend_to_latents(
         self, queries: AbsorbedQueries, pages: KVPages, batch: FlatBatch, scale: float

@@ -1,0 +1,136 @@
+#include "low_rank.h"
+
+#include <vector>
+
+#include "threads.h"
+#include "vector_math.h"
+
+namespace pallasite {
+namespace {
+
+constexpr int kRowsAtOnce = 4;
+constexpr int kLineFloats = kCacheLine / sizeof(float);
+constexpr int kOutputsAhead = 8 * kLineFloats;  // how far each row of B is prefetched
+
+// Rows with the same adapter and expert, which share one reading of the factors.
+struct RowTile {
+  int64_t slot, expert;
+  int count;
+  int64_t rows[kRowsAtOnce];
+};
+
+bool has_terms(const LowRankFactors& factors, int64_t slot) {
+  const int32_t* ranks = factors.ranks + slot * factors.parts;
+  return std::any_of(ranks, ranks + factors.parts, [](int32_t rank) { return rank > 0; });
+}
+
+// Adds the tiles of rows `first` to `end`, slot by slot, so that a thread's next tile finds its factors in the cache.
+void add_tiles(const int32_t* row_slots, int64_t first, int64_t end, int64_t expert, const LowRankFactors& factors,
+               std::vector<RowTile>& tiles) {
+  for (int64_t slot = 0; first < end && slot < factors.slots; slot++) {
+    if (!has_terms(factors, slot)) continue;
+    RowTile tile{slot, expert, 0, {}};
+    for (int64_t row = first; row < end; row++) {
+      if (row_slots[row] != slot) continue;
+      tile.rows[tile.count++] = row;
+      if (tile.count < kRowsAtOnce) continue;
+      tiles.push_back(tile);
+      tile.count = 0;
+    }
+    if (tile.count) tiles.push_back(tile);
+  }
+}
+
+// narrow[j * kRowsAtOnce + row] is the dot product of x[row] and A's row j. Two of A's rows go by at once.
+template <int Rows>
+void project_down(const float* const* x, const float* a, int64_t rank, int64_t inputs, float* narrow) {
+  for (int64_t j = 0; j < rank; j += 2) {
+    const int64_t pair[2] = {j, std::min(j + 1, rank - 1)};
+    Floats sums[2][Rows] = {};
+    const auto add_products = [&](int64_t at, int64_t count) __attribute__((always_inline)) {
+      UNROLLED_FOR (int side = 0; side < 2; side++) {
+        const float* from = a + pair[side] * inputs + at;
+        prefetch(from + 2 * inputs);
+        const Floats weights = load_first(from, count);
+        UNROLLED_FOR (int row = 0; row < Rows; row++)
+          sums[side][row] = fma(load_first(x[row] + at, count), weights, sums[side][row]);
+      }
+    };
+    int64_t at = 0;
+    for (; at + kLanes <= inputs; at += kLanes) add_products(at, kLanes);
+    if (at < inputs) add_products(at, inputs - at);
+    UNROLLED_FOR (int side = 0; side < 2; side++) {
+      UNROLLED_FOR (int row = 0; row < Rows; row++) narrow[pair[side] * kRowsAtOnce + row] = sum_lanes(sums[side][row]);
+    }
+  }
+}
+
+// Adds to outputs `first` to `end` of each y[row]. Each output is one chain of additions, in the order of B's rows.
+template <int Rows>
+void project_up(const float* narrow, const float* b, int64_t rank, int64_t outputs, int64_t first, int64_t end,
+                float* const* y) {
+  const auto add_panel = [&](int64_t at, int64_t count) __attribute__((always_inline)) {
+    Floats sums[2][Rows] = {};
+    for (int64_t j = 0; j < rank; j++) {
+      const float* from = b + j * outputs + at;
+      UNROLLED_FOR (int line = 0; line < kPanel; line += kLineFloats) prefetch(from + kOutputsAhead + line);
+      const Floats weights[2] = {load_first(from, count), load_first(from + kLanes, count - kLanes)};
+      UNROLLED_FOR (int row = 0; row < Rows; row++) {
+        const Floats factor = splat(narrow[j * kRowsAtOnce + row]);
+        UNROLLED_FOR (int side = 0; side < 2; side++) sums[side][row] = fma(factor, weights[side], sums[side][row]);
+      }
+    }
+    UNROLLED_FOR (int side = 0; side < 2; side++) {
+      UNROLLED_FOR (int row = 0; row < Rows; row++) {
+        float* to = y[row] + at + side * kLanes;
+        const int64_t left = count - side * kLanes;
+        store_first(to, load_first(to, left) + sums[side][row], left);
+      }
+    }
+  };
+  int64_t at = first;
+  for (; at + kPanel <= end; at += kPanel) add_panel(at, kPanel);
+  if (at < end) add_panel(at, end - at);
+}
+
+template <int Rows>
+void add_part(const float* x, const RowTile& tile, int64_t part, const LowRankFactors& factors, float* y) {
+  if constexpr (Rows > 1) {
+    if (tile.count < Rows) return add_part<Rows - 1>(x, tile, part, factors, y);
+  }
+  const int64_t rank = std::min<int64_t>(factors.ranks[tile.slot * factors.parts + part], factors.max_rank);
+  if (rank <= 0) return;
+  const float* inputs[Rows];
+  float* outputs[Rows];
+  for (int row = 0; row < Rows; row++) {
+    inputs[row] = x + tile.rows[row] * factors.inputs;
+    outputs[row] = y + tile.rows[row] * factors.outputs;
+  }
+  const int64_t matrix = tile.slot * factors.experts + tile.expert;
+  const float* a = factors.a + (matrix * factors.parts + part) * factors.max_rank * factors.inputs;
+  const float* b = factors.b + matrix * factors.max_rank * factors.outputs;
+  static thread_local Scratch<float> scratch;
+  float* narrow = scratch.take(rank * kRowsAtOnce);
+  project_down<Rows>(inputs, a, rank, factors.inputs, narrow);
+  const int64_t first = part ? factors.part_ends[part - 1] : 0;
+  project_up<Rows>(narrow, b, rank, factors.outputs, first, factors.part_ends[part], outputs);
+}
+
+}  // namespace
+
+void add_low_rank(const float* x, int64_t rows, const int32_t* row_slots, const int32_t* group_sizes,
+                  const LowRankFactors& factors, float* y) {
+  static thread_local std::vector<RowTile> own_tiles;
+  std::vector<RowTile>& tiles = own_tiles;  // the workers must see this thread's, and not their own
+  tiles.clear();
+  for (int64_t expert = 0, first = 0; expert < factors.experts; expert++) {
+    const int64_t end = group_sizes ? std::min(first + group_sizes[expert], rows) : rows;
+    add_tiles(row_slots, first, end, expert, factors, tiles);
+    first = end;
+  }
+  parallel_for(tiles.size() * factors.parts, [&](int64_t task) {
+    add_part<kRowsAtOnce>(x, tiles[task / factors.parts], task % factors.parts, factors, y);
+  });
+}
+
+}  // namespace pallasite
