@@ -24,7 +24,8 @@ from pallasite.runtime.text.replies.model_replies import REASONING_EFFORTS, Repl
 if TYPE_CHECKING:
     from pallasite.runtime.engine import Engine
 
-EXPERIMENTS = frozenset({"hidden_states", "steering", "logits_processor"})  # arrays and functions fit no record
+# Arrays and functions fit no record.
+EXPERIMENTS = frozenset({"hidden_states", "steering", "patches", "logits_processor"})
 SETTINGS = frozenset(field.name for field in dataclasses.fields(SamplingParams)) - EXPERIMENTS - {"detokenize"}
 AS_OVER_HTTP = frozenset({"logit_bias", "structured_outputs", "response_format"})  # JSON spells these its own way
 BODY_DEFAULTS = frozenset({*Sampling.model_fields, "max_tokens"})

@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -32,6 +32,7 @@ class PagedSequence:
     page_tables: list[PageTable] = field(default_factory=list)  # one for each group of layers
 
     cache_salt: bytes = b""  # only sequences with the same salt share pages
+    position_salts: Mapping[int, bytes] = field(default_factory=dict)  # the same, but only from that position on
     page_hashes: list[bytes] = field(default_factory=list)  # of all tokens up to each page's end
     num_cached_pages: int = 0  # of its first pages, which the prefix cache knows
     # Beams go on from one another's last token, so for them even a page that is not full is worth caching.
@@ -47,12 +48,19 @@ class PagedSequence:
             start = len(hashes) * page_size
             tokens = array("i", self.token_ids[start : start + page_size])
             before = hashes[-1] if hashes else self.cache_salt
+            salts = self._salts_between(start, start + page_size)
             # The hash is cryptographic, because a collision would serve one user another's text.
-            hashes.append(hashlib.sha256(before + tokens.tobytes()).digest())
+            hashes.append(hashlib.sha256(before + tokens.tobytes() + salts).digest())
         return group, hashes[number]
 
     def partial_page_key(self, group: int, length: int, page_size: int) -> Hashable:
         """The prefix cache's key for the page in which the first `length` tokens end."""
         number = length // page_size
         before = self.page_key(group, number - 1, page_size) if number else (group, self.cache_salt)
-        return before, *self.token_ids[number * page_size : length]
+        start = number * page_size
+        return before, self._salts_between(start, length), *self.token_ids[start:length]
+
+    def _salts_between(self, start: int, stop: int) -> bytes:
+        if not self.position_salts:
+            return b""
+        return b"".join(self.position_salts.get(position, b"") for position in range(start, stop))

@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, MISSING, dataclass, fields, replace
 from typing import Any, TypeVar
 
 from pallasite.model.errors import RequestError
+from pallasite.model.patch import Patch
 from pallasite.runtime.config.declared import (
     SEED,
     SWITCH,
@@ -63,6 +64,11 @@ def _are_allowed_ids(ids: object) -> bool:
     return is_listed and 0 < len(ids) <= MAX_ALLOWED_TOKENS and all(map(is_whole, ids))  # type: ignore
 
 
+def _are_patches(patches: object) -> bool:
+    listed = patches if isinstance(patches, list | tuple) else [patches]
+    return all(isinstance(patch, Patch) for patch in listed)
+
+
 BAD_WORDS = Rule(
     list[str], f"a list of up to {MAX_BAD_WORDS} strings of 1 to {MAX_BAD_WORD_LENGTH} characters", _are_bad_words
 )
@@ -74,6 +80,7 @@ BIASES = Rule(dict, f"a dict from up to {MAX_BIASES} token ids to numbers from -
 STRUCTURE = Rule(dict, "a StructuredOutputsParams", lambda value: isinstance(value, StructuredOutputsParams))
 LAYERS = Rule(list, "a list of layer numbers", lambda v: isinstance(v, list | tuple | range) and all(map(is_whole, v)))
 VECTORS = Rule(dict, "a dict from layer numbers to vectors", lambda v: isinstance(v, Mapping) and all(map(is_whole, v)))
+PATCHES = Rule(list, "a pallasite.Patch, or a list of them", _are_patches)
 FUNCTION = Rule(object, "a function of (logits, token_ids, length)", callable)
 
 
@@ -142,6 +149,7 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = setting(None, STRUCTURE, "The output's shape.", flag=False)
     hidden_states: Sequence[int] | None = setting(None, LAYERS, "Return these layers' hidden states.", flag=False)
     steering: Mapping[int, Any] | None = setting(None, VECTORS, "Added to these layers' hidden states.", flag=False)
+    patches: Patch | Sequence[Patch] | None = setting(None, PATCHES, "Changes to the residual stream.", flag=False)
     logits_processor: Callable[..., Any] | None = setting(None, FUNCTION, "Changes the logits, in JAX.", flag=False)
 
     def __post_init__(self) -> None:

@@ -139,7 +139,7 @@ class Programs:
         taps = None
         if key.num_kept_rows:
             max_sequences = min(key.num_tokens, self.capacity.num_slots)
-            taps = TapTables.blank(self.model.config, max_sequences, key.num_steering_vectors)
+            taps = TapTables.blank(self.model.config, max_sequences, key.num_tokens, key.num_steering_vectors)
         structure = jax.tree.structure(self.model.stages[key.stage].decoder)
         specs: Any = {"pool": SPLIT, "state": WHOLE, "carry": WHOLE}
         return self._lower(

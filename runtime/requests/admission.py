@@ -15,7 +15,7 @@ from pallasite.runtime.config.sampling_params import SamplingParams
 from pallasite.runtime.features.grammars.masks import GRAMMAR
 from pallasite.runtime.features.grammars.thinking_budget import BudgetedConstraint, ThinkingBudget
 from pallasite.runtime.features.logits_processors import check_processor
-from pallasite.runtime.features.probes import PROBE, Probe
+from pallasite.runtime.features.probes import Probe
 from pallasite.runtime.features.token_bans import BANS, TokenBans
 from pallasite.runtime.requests.completion import Completion
 from pallasite.runtime.requests.model_defaults import read_default_settings, read_end_tokens
@@ -147,10 +147,8 @@ class Admission:
                 message = "a logits_processor cannot be sent to other hosts; use logit_bias, or one host"
                 raise RequestError(message, param="logits_processor")
             check_processor(params.logits_processor, self._config.vocab_size, max_length)
-        if probe := Probe.of(params, self._config):
-            for sequence in sequences:
-                PROBE.attach(sequence, probe)
-                sequence.cache_salt += probe.cache_salt(f"{request_id} {sequence.index}")
+        if probe := Probe.of(sequences[0], self._config):
+            probe.attach(sequences, request_id)
 
     @functools.cached_property
     def _grammars(self) -> "GrammarCompiler":

@@ -12,8 +12,7 @@ TOLERANCE = 1e-3
 SITES = list(inspections.PATCHED_POSITIONS)
 TOKENS = np.array([inspections.TOKEN_IDS])
 TWO_ROWS = np.concatenate([TOKENS[:, ::-1], TOKENS])
-# Between them: parallel blocks and blocks in turn, and both kinds of attention.
-TIERS = dict.fromkeys(("gpt_neox", "deepseek_v3"), pytest.mark.slow)
+TIERS = {"llama3": pytest.mark.slow}
 
 
 @pytest.fixture(scope="module")
