@@ -10,8 +10,14 @@ from llguidance import LLMatcher
 
 from pallasite.runtime.features.grammars.matcher import BYTES, new_matcher
 
-# With free whitespace a model can fill its whole budget with it.
-JSON_LAYOUT = {"whitespace_flexible": False, "whitespace_pattern": None, "item_separator": ", ", "key_separator": ": "}
+JSON_LAYOUT = {
+    "whitespace_flexible": False,  # or a model could fill its whole budget with it
+    "whitespace_pattern": None,
+    "item_separator": ", ",
+    "key_separator": ": ",
+    # Otherwise only control characters have escapes, and a model that has begun to escape "é" must write one of those.
+    "json_allow_general_unicode_escapes": True,
+}
 # The keywords under which llguidance reads schemas: one or a list of them, or a map from names to them.
 HOLD_SCHEMAS = "items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf"
 MAP_SCHEMAS = "properties", "patternProperties", "$defs", "definitions"

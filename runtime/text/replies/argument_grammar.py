@@ -36,8 +36,6 @@ STRING_FORMATS = {
 # Only JSON's grammar follows these.
 OBJECT_KEYWORDS = "patternProperties", "minProperties", "maxProperties"
 ARRAY_KEYWORDS = ("additionalItems",)
-# Otherwise only control characters have escapes, and a model that has begun to escape "é" must write one of those.
-ANY_ESCAPE = {"json_allow_general_unicode_escapes": True}
 MAX_CHAINED_REFERENCES = 32
 
 
@@ -51,7 +49,7 @@ class ArgumentGrammar:
         """`schema` is one that llguidance compiles, with its options under `x-guidance`."""
         self.unenforced_keywords: set[str] = set()
         self._rules = rules
-        self._options = schema.get("x-guidance", {}) | ANY_ESCAPE
+        self._options = schema.get("x-guidance", {})
         self._root = {keyword: value for keyword, value in schema.items() if keyword != "x-guidance"}
         self._rules_of_schemas: dict[str, str] = {}
 

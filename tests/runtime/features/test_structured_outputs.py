@@ -6,6 +6,7 @@ import re
 from types import SimpleNamespace
 from typing import Literal
 
+import jax.numpy as jnp
 import jsonschema
 import pydantic
 import pytest
@@ -34,6 +35,19 @@ class Stone(pydantic.BaseModel, extra="forbid"):
 def texts(llm, n=10, **structure):
     params = SamplingParams(n=n, seed=0, max_tokens=200, structured_outputs=StructuredOutputsParams(**structure))
     return [output.text for output in llm.generate("a", params)[0].outputs if output.finish_reason == "stop"]
+
+
+def test_a_model_may_escape_any_character(llm):
+    wanted = json.dumps("Zoë 🌧")
+    token_ids = [*wanted.encode(), tiny.EOS]
+
+    def recite(logits, _, length):
+        return logits.at[jnp.array(token_ids)[length - 1]].add(1000)
+
+    params = SamplingParams(
+        temperature=0, structured_outputs=StructuredOutputsParams(json=SHORT), logits_processor=recite
+    )
+    assert llm.generate({"prompt_token_ids": [tiny.BOS]}, params)[0].outputs[0].text == wanted
 
 
 @pytest.mark.parametrize("schema", SCHEMAS, ids=range(len(SCHEMAS)))
