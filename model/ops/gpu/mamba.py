@@ -8,6 +8,7 @@ from pallasite.model.ops.reference.mamba import steps_and_decays
 from pallasite.model.ops.state_types import StateSlots
 from pallasite.pallas_kernels.tiles import Target
 from pallasite.pallas_kernels.triton import mamba as kernel
+from pallasite.pallas_kernels.triton.recurrence import StateBatch
 
 
 def mamba(
@@ -21,6 +22,6 @@ def mamba(
 ) -> tuple[Float[Array, "tokens inner"], StateSlots]:
     assert batch.start_slots is not None and batch.token_slots is not None
     rows = kernel.Rows(convolved, projected, *steps_and_decays(projected, weights, spec))
-    routes = kernel.Routes(batch.query_starts, batch.start_slots, batch.token_slots)
-    y, slots = kernel.recur(rows, weights.skip, states.recurrence, routes, groups=spec.groups, target=target)
+    state_batch = StateBatch(batch.query_starts, batch.start_slots, batch.token_slots)
+    y, slots = kernel.recur(rows, weights.skip, states.recurrence, state_batch, groups=spec.groups, target=target)
     return y, states._replace(recurrence=slots)
