@@ -151,13 +151,26 @@ def _download(repo: str, revision: str | None, weights: bool, cache_dir: str | N
         )
 
     with explained_failures(repo, revision):
+        commit = _commit_of(repo, revision, cache_dir)
         # As in transformers, the single file comes first: an index beside it is left over from an earlier upload.
-        folder = fetch([*SMALL_FILES, SINGLE_FILE] if weights else [*SMALL_FILES], revision)
+        folder = fetch([*SMALL_FILES, SINGLE_FILE] if weights else [*SMALL_FILES], commit)
         if weights and not (folder / SINGLE_FILE).exists():
             fetch(weight_names(folder), folder.name)
         if (folder / MODULES).exists():
             fetch([*EMBEDDING_FILES], folder.name, skips_nested=False)
         return folder
+
+
+def _commit_of(repo: str, revision: str | None, cache_dir: str | None) -> str | None:
+    """The one that a file comes from, as in transformers. A mirror's description of a repository can be older."""
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
+
+    try:
+        # With no network this fails at once, where a download would try again for half a minute.
+        get_hf_file_metadata(hf_hub_url(repo, "config.json", revision=revision))
+        return Path(hf_hub_download(repo, "config.json", revision=revision, cache_dir=cache_dir)).parent.name
+    except errors.RemoteEntryNotFoundError:  # a tokenizer's repository needs none
+        return revision
 
 
 @contextlib.contextmanager

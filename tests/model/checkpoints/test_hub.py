@@ -30,6 +30,7 @@ def remote(tmp_path, monkeypatch):
 
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr("pallasite.model.checkpoints.hub._commit_of", lambda repo, revision, cache_dir: revision)
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", cached)
     return remote
 

@@ -13,7 +13,7 @@ from huggingface_hub.errors import EntryNotFoundError
 from huggingface_hub.utils._http import default_client_factory
 
 from pallasite import LLM, CheckpointError
-from pallasite.model.checkpoints.hub import find_folder
+from pallasite.model.checkpoints.hub import find_folder, find_tokenizer_folder
 
 REPO, COMMIT = "some/model", "c" * 40
 LOADABLE = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
@@ -30,17 +30,20 @@ httpx = sys.modules[type(default_client_factory()).__module__.partition(".")[0]]
 class Hub:
     def __init__(self, files):
         self.files, self.requests, self.reachable = files, [], True
+        self.described_commit = COMMIT
 
     def answer(self, request):
         self.requests.append(path := request.url.path)
         if not self.reachable:
             raise httpx.ConnectError("no route")
+        if "/tree/" in path and COMMIT not in path:
+            return httpx.Response(404)
         if "/tree/" in path:
             entries = [{"type": "file", "path": name, "size": len(self.files[name]), "oid": "0"} for name in self.files]
             return httpx.Response(200, json=entries)
         if path.startswith("/api/"):
             siblings = [{"rfilename": name} for name in self.files]
-            return httpx.Response(200, json={"id": REPO, "sha": COMMIT, "siblings": siblings})
+            return httpx.Response(200, json={"id": REPO, "sha": self.described_commit, "siblings": siblings})
         content = self.files.get(path.split("/", 5)[-1])
         if content is None:
             return httpx.Response(404, headers={"X-Repo-Commit": COMMIT, "X-Error-Code": "EntryNotFound"})
@@ -85,6 +88,16 @@ def test_a_download_has_every_template_and_then_needs_no_network(hub):
     hub.files |= {"onnx/config.json": b"{}", "pytorch_model.bin": b""}
     assert contents(find_folder(REPO)) == wanted
     assert requests_of_finding(hub) == []
+
+
+def test_a_mirror_that_describes_an_older_commit_still_serves(hub):
+    hub.described_commit = "a" * 40
+    assert contents(find_folder(REPO)) == hub.files
+
+
+def test_a_repository_of_only_a_tokenizer_is_fetched(hub):
+    hub.files = {"tokenizer.json": hub.files["tokenizer.json"]}
+    assert contents(find_tokenizer_folder(REPO, None, None)) == hub.files
 
 
 @pytest.mark.parametrize("fetch", [fetch_one_by_one, fetch_together])

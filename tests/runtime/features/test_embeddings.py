@@ -200,6 +200,7 @@ def test_a_download_has_the_pooling_file_but_no_other_models_config(tmp_path, mo
         return str(cache)
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr("pallasite.model.checkpoints.hub._commit_of", lambda repo, revision, cache_dir: revision)
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *arguments, **keywords: None)
     folder = find_folder("some/model")
     assert {path.relative_to(folder).as_posix() for path in folder.rglob("*.*")} == wanted
