@@ -1,6 +1,7 @@
 """A text file's encoding, and its text as windows of tokens, for calibrating and evaluating."""
 
 import codecs
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ BYTE_ORDER_MARKS = {
 }
 PIECE = 2**16  # characters that are tokenized at a time when a long text is sampled
 MOST_PIECES = 64
+RECORD_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv")
 
 
 def encoding_of(start: bytes) -> str:
@@ -36,6 +38,17 @@ def read_text(path: Path) -> str:
     if "\0" in text:
         raise OptionError(f"{path} has NUL characters, so it is not UTF-8 text; save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_corpus(path: Path) -> str:
+    text = read_text(path)
+    if path.suffix.lower() in RECORD_SUFFIXES:
+        warnings.warn(
+            f"{path} is read as plain text, with its field names, quotes and escapes; "
+            "to use only its texts, save those in a .txt file",
+            stacklevel=1,
+        )
+    return text
 
 
 def first_windows(text: str, tokenizer: Tokenizer, length: int, count: int) -> Int[np.ndarray, "windows length"]:

@@ -78,6 +78,8 @@ class PeftConfig:
             self._refuse("peft_type", f"Pallasite runs only LORA, so {MERGE_ADVICE}")
         if self.values.get("task_type", "CAUSAL_LM") not in ("CAUSAL_LM", "FEATURE_EXTRACTION"):
             self._refuse("task_type", "Pallasite runs only adapters of models that predict the next token")
+        if self.values.get("use_rslora", False) not in (True, False):  # the text "false" would switch it on
+            self._refuse("use_rslora", "write true or false, with no quotes")
         if self.values.get("bias", "none") != "none":
             self._refuse("bias", f"Pallasite lacks adapters with trained biases, so {MERGE_ADVICE}")
         if str(self.values.get("init_lora_weights")).lower().startswith(BASE_CHANGING_INITS):

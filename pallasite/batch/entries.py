@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 MAX_LINE = 2**24  # characters
 TOO_LONG = f"the line has over {MAX_LINE:,} characters; shorten it"
+ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 class Entry(NamedTuple):
@@ -38,6 +39,8 @@ def as_meant(fields: Mapping[str, Any]) -> dict[str, Any]:
     meant = {name: _whole(value) for name, value in fields.items() if value is not None}
     if "max_completion_tokens" in meant:
         meant["max_tokens"] = meant.pop("max_completion_tokens")
+    if isinstance(meant.get("messages"), list):
+        meant["messages"] = list(map(_with_usual_role, meant["messages"]))
     return meant
 
 
@@ -51,6 +54,14 @@ def as_text(value: Any) -> str:
 def usual_spelling(name: str) -> str:
     """A column named "Max Tokens" is max_tokens."""
     return re.sub("[ -]", "_", name.strip().casefold())
+
+
+def _with_usual_role(message: Any) -> Any:
+    """A chat template would print a role such as "User" as it is, or drop its message without a word."""
+    match message:
+        case {"role": str(role)} if usual_spelling(role) in ROLES:
+            return {**message, "role": usual_spelling(role)}
+    return message
 
 
 def _whole(value: Any) -> Any:

@@ -34,9 +34,9 @@ class ParquetInput:
 
     def entries(self) -> Iterator[Entry]:
         """As in any table, a column named `n` or `logprobs` is data."""
-        return read_objects(self._rows(), inert=frozenset(self.schema.names) - KNOWN_COLUMNS - set(PROMPT_FIELDS))
+        return read_objects(self.rows(), inert=frozenset(self.schema.names) - KNOWN_COLUMNS - set(PROMPT_FIELDS))
 
-    def _rows(self) -> Iterator[dict[str, Any]]:
+    def rows(self) -> Iterator[dict[str, Any]]:
         for batch in self.batches():
             with self._reading():
                 columns = [_in_microseconds(column).to_pylist() for column in batch.columns]

@@ -44,10 +44,10 @@ def evaluate(
     from pallasite.model.checkpoints.long_context import for_max_model_len
     from pallasite.runtime.execution import memory
     from pallasite.runtime.text.tokenizer import Tokenizer
-    from pallasite.text_file import first_windows, read_text
+    from pallasite.text_file import first_windows, read_corpus
 
     memory.claim_gpu_share(options.gpu_memory_utilization)
-    content = read_text(text)
+    content = read_corpus(text)
     blueprint = Blueprint.find(model, options.revision, dummy=options.load_format == "dummy")
     blueprint.require_head("eval")
     original = Blueprint.find(against) if against else _original_of(blueprint, options)

@@ -1,7 +1,8 @@
-"""Reading training data, from a JSONL file or from objects in memory, into texts and conversations."""
+"""Reading training data, from a JSONL or Parquet file or from objects in memory, into texts and conversations."""
 
 import json
 import os
+import re
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
@@ -14,6 +15,7 @@ from pallasite.batch.errors import BatchError
 from pallasite.batch.json_array import array_items, opens_array
 from pallasite.batch.json_lines import parse_object
 from pallasite.batch.lines import InputFile, Lines, is_blank
+from pallasite.batch.source import PARQUET_MARKS
 from pallasite.model.errors import OptionError
 from pallasite.runtime.text.message_content import Message, check_conversation
 
@@ -65,21 +67,29 @@ def _objects_in_file(path: Path) -> Iterator[tuple[str, Any]]:
         raise OptionError(f"{path} is not a file; name a JSONL file of examples")
     try:
         with closing(InputFile(path)) as file:
-            lines = Lines(file)
-            first_lines = list(islice((text.strip() for _, text in lines if not is_blank(text)), 2))
-            if first_lines and opens_array(first_lines):
-                yield from ((f"{path}, item {number:,}", item) for number, item in enumerate(array_items(lines), 1))
-            else:
-                yield from (_parsed(f"{path}, line {number:,}", text) for number, text in lines if not is_blank(text))
-    except BatchError as error:
-        raise OptionError(str(error)) from None
+            yield from _parquet_rows(file) if file.start.startswith(PARQUET_MARKS) else _json_objects(Lines(file))
+    except BatchError as error:  # a batch job reads CSV, but training does not
+        raise OptionError(str(error).replace("save it as CSV UTF-8", f"give a JSONL file of {FORMS}")) from None
+
+
+def _parquet_rows(file: InputFile) -> Iterator[tuple[str, Any]]:
+    from pallasite.batch.parquet_input import ParquetInput  # pyarrow is slow to import
+
+    return ((f"{file.path}, row {number:,}", row) for number, row in enumerate(ParquetInput(file).rows(), 1))
+
+
+def _json_objects(lines: Lines) -> Iterator[tuple[str, Any]]:
+    first_lines = list(islice((text.strip() for _, text in lines if not is_blank(text)), 2))
+    if first_lines and opens_array(first_lines):
+        return ((f"{lines.path}, item {number:,}", item) for number, item in enumerate(array_items(lines), 1))
+    return (_parsed(f"{lines.path}, line {number:,}", text) for number, text in lines if not is_blank(text))
 
 
 def _parsed(place: str, line: str) -> tuple[str, Any]:
     try:
         return place, parse_object(line)
     except ValueError as error:
-        cause = str(error).partition("; write")[0]
+        cause = re.sub("; write (one object|it like).*", "", str(error))  # that advice is for a batch job's lines
         raise OptionError(f"{place}: {cause}" + ("" if ";" in cause else f"; write each line as {FORMS}")) from None
 
 

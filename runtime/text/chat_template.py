@@ -8,7 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
-from jinja2 import Template, nodes
+from jinja2 import Template, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -51,6 +51,11 @@ class ChatTemplate:
         def render(messages: Sequence[Message]) -> str:
             try:
                 return _compile(source).render(context, messages=messages, add_generation_prompt=add_generation_prompt)
+            except TemplateSyntaxError as error:
+                raise RequestError(
+                    f"the chat template is not valid Jinja at its line {error.lineno} ({error.message}); mend it",
+                    param="messages",
+                ) from None
             except Exception as error:  # a template can raise anything
                 raise RequestError(
                     f"the model's chat template refused this conversation: {error}", param="messages"

@@ -83,6 +83,15 @@ def test_whatever_the_csv_module_writes_is_read_back_with_its_line_numbers(read)
         assert [entry.line for entry in entries] == [2 + n + "".join(prompts[:n]).count("\n") for n in range(51)]
 
 
+def test_a_role_may_be_typed_in_any_case_and_the_record_keeps_it_as_typed(read):
+    messages = [{"role": role, "content": " User"} for role in ("System", " USER ", "Observation")]
+    [entry] = read("a.jsonl", json.dumps({"messages": messages}))
+    assert entry.asked()["messages"] == [
+        {"role": role, "content": " User"} for role in ("system", "user", "Observation")
+    ]
+    assert entry.fields["messages"] == messages
+
+
 def test_a_lone_column_and_tsv_need_no_quotes(read):
     prompts = ["a, b; c", '"Hi" he said']
     assert [entry.fields["prompt"] for entry in read("a.csv", "prompt\n" + "\n".join(prompts))] == prompts

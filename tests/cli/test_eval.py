@@ -76,6 +76,12 @@ def test_a_file_whose_encoding_would_be_a_guess_is_refused(data, tmp_path):
         read_text(tmp_path / "text")
 
 
+def test_records_given_as_text_draw_a_warning(command, tiny_folder, tmp_path):
+    (tmp_path / "train.JSONL").write_text('{"text": "a"}')
+    with pytest.warns(UserWarning, match="read as plain text"), pytest.raises(OptionError, match="shorter than one"):
+        command("eval", tiny_folder, "--text", tmp_path / "train.JSONL")
+
+
 def test_eval_reads_the_start_of_a_long_text_and_calibration_all_over_it(tiny_folder):
     text, tokenizer = "a" * 70_000 + "b" * 70_000, Tokenizer(tiny_folder)
     assert first_windows(text, tokenizer, 10, 2).tolist() == [[tiny.BOS, *b"a" * 9]] * 2

@@ -2,8 +2,11 @@
 
 import gzip
 import json
+import zipfile
 
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 import pytest
 import tiny
 
@@ -108,11 +111,26 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(shown, tmp_path, saved)
     assert shown(tmp_path / "train.jsonl") == shown(records)
 
 
+def test_parquet_reads_like_jsonl_though_each_row_has_every_field(shown, tmp_path):
+    chats = [chat("é", "b"), chat("a", "b", "c", "d", weight=0)]
+    columns = {"messages": [each["messages"] for each in chats] + [None], "text": [None, None, "c"]}
+    pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "train.parquet")
+    assert shown(tmp_path / "train.parquet") == shown([*chats, {"text": "c"}])
+
+
+def test_a_workbook_is_told_to_become_jsonl(tmp_path):
+    with zipfile.ZipFile(tmp_path / "train.xlsx", "w") as workbook:
+        workbook.writestr("xl/workbook.xml", "")
+    with pytest.raises(OptionError, match="is a workbook or a zip archive; give a JSONL file"):
+        read_records(tmp_path / "train.xlsx")
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
         ('{"text": "a"', "not JSON"),
-        ('"text"', "not a JSON object"),
+        ('"text"', "not a JSON object; write each line as"),
+        ('{"text": "a", "score": NaN}', "NaN, which JSON cannot hold; write null"),
         ('{"instruction": "a", "output": "b"}', "an example looks like"),
         ('{"text": " "}', "no text to learn"),
         ('{"messages": [{"role": "user"}]}', "a message looks like"),

@@ -87,6 +87,7 @@ def test_the_digest_follows_the_content_alone(base, tmp_path):
         ("trainable_token_indices", [3]),
         ("use_a_later_variant", True),
         ("r", "4"),
+        ("use_rslora", "false"),
         ("lora_alpha", float("nan")),
         ("rank_pattern", {"(": 4}),
         ("alpha_pattern", ["q_proj"]),

@@ -93,6 +93,14 @@ def test_the_template_is_found_in_its_own_file_or_in_a_list(folder):
     assert Tokenizer(folder).apply_chat_template(HELLO, tokenize=False, mood="calm") == "Hi calm"
 
 
+def test_a_template_saved_on_windows_reads_the_same_and_a_broken_one_is_named_with_its_line(folder):
+    (folder / "chat_template.jinja").write_text("é\n{{ messages[0]['content'] }}\n", "utf-8-sig", newline="\r\n")
+    assert Tokenizer(folder).apply_chat_template(HELLO, tokenize=False) == "é\nHi"
+    (folder / "chat_template.jinja").write_text("é\n{{ messages[0][“content”] }}\n", "utf-8")
+    with pytest.raises(RequestError, match=r"not valid Jinja at its line 2 \(unexpected char"):
+        Tokenizer(folder).apply_chat_template(HELLO)
+
+
 def test_a_template_cannot_reach_python_and_a_message_is_never_a_template(folder):
     message = [{"role": "user", "content": "{{ 7 * 7 }}"}]
     assert "{{ 7 * 7 }}" in Tokenizer(folder).apply_chat_template(message, tokenize=False)
