@@ -10,6 +10,8 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 from pallasite.runtime.sampling.filters import Floor
 from pallasite.runtime.sampling.rows import Logits, SamplerRows
 
+ARGMAX_BLOCK = 256
+
 
 class _Candidates(NamedTuple):
     tokens: Int[Array, "rows"]
@@ -18,6 +20,20 @@ class _Candidates(NamedTuple):
 
 def argmax(scores: Logits) -> Int[Array, "rows"]:
     return jnp.argmax(scores, -1).astype(jnp.int32)
+
+
+def argmax_by_blocks(scores: Logits) -> Int[Array, "rows"]:
+    """The same token, for a CPU. There XLA compares floats one by one, but finds the largest integer with vectors."""
+    num_rows, vocab_size = scores.shape
+    if vocab_size <= 4 * ARGMAX_BLOCK:
+        return argmax(scores)
+    bits = lax.bitcast_convert_type(scores, jnp.int32)
+    integers = np.iinfo(np.int32)
+    ordered = jnp.where(bits < 0, -(bits & integers.max), bits)  # as the floats are, with both zeros equal
+    padded = jnp.pad(ordered, [(0, 0), (0, -vocab_size % ARGMAX_BLOCK)], constant_values=integers.min)
+    blocks = padded.reshape(num_rows, -1, ARGMAX_BLOCK)
+    best = argmax(blocks.max(-1))
+    return best * ARGMAX_BLOCK + argmax(blocks[jnp.arange(num_rows), best])
 
 
 def apply_temperature(scores: Logits, rows: SamplerRows, is_random: Bool[Array, "rows"]) -> Logits:
@@ -51,7 +67,7 @@ def redraw_within_top_p(
         return _Candidates(tokens, limited & (weight_ahead > 0) & (weight_ahead >= nucleus_weight))
 
     def redraw(candidates: _Candidates) -> _Candidates:
-        redrawn = argmax(jnp.where(likelier_than(candidates.tokens), noisy, -jnp.inf))
+        redrawn = argmax_by_blocks(jnp.where(likelier_than(candidates.tokens), noisy, -jnp.inf))
         return judged(jnp.where(candidates.is_outside, redrawn, candidates.tokens))
 
     return lax.while_loop(lambda candidates: candidates.is_outside.any(), redraw, judged(drawn)).tokens

@@ -53,10 +53,13 @@ def sample(
             otherwise=biased,
         )
         return lax.cond(
-            is_random.any(), lambda: _draw(penalized, rows, positions, is_random), lambda: draw.argmax(penalized)
+            is_random.any(),
+            lambda: _draw(penalized, rows, positions, is_random),
+            lambda: draw.argmax_by_blocks(penalized),
         )
 
-    chosen = lax.cond((is_random | is_biased | is_penalized).any(), adjust_and_choose, lambda: draw.argmax(scores))
+    is_adjusted = is_random | is_biased | is_penalized
+    chosen = lax.cond(is_adjusted.any(), adjust_and_choose, lambda: draw.argmax_by_blocks(scores))
     tokens = jnp.where(is_scored, token_ids[batch.slots, positions + 1], chosen)
     num_top = jnp.where(batch.is_live, jnp.where(is_scored, rows.prompt_logprobs, rows.logprobs), -1)
     logprobs = _if_any(
@@ -115,7 +118,7 @@ def _draw(
     top_k_floor = filters.top_k_floor(scores, jnp.where(is_random, rows.top_k, 0), unrolled=False)
     floor = jnp.maximum(filters.min_p_floor(rows.min_p), top_k_floor)
     noisy = draw.add_noise(scores, floor, rows, positions, is_random)
-    drawn = draw.argmax(noisy)
+    drawn = draw.argmax_by_blocks(noisy)
     has_top_p = is_random & (rows.top_p < 1)
     return _if_any(
         has_top_p, lambda: draw.redraw_within_top_p(drawn, scores, noisy, rows.top_p, has_top_p), otherwise=drawn
