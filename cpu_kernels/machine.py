@@ -1,5 +1,6 @@
 """The cores and memory that this process may use: the machine's, within the limits of its container or job."""
 
+import ctypes
 import math
 import os
 import subprocess
@@ -15,6 +16,12 @@ def usable_cores() -> int:
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     cores = {_read(Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")) or cpu for cpu in cpus}
     return min([len(cores), *_cpu_quotas()])
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what was freed in the middle of its heaps, where it still counts against the process."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):  # musl has none
+        trim(ctypes.c_size_t(0))
 
 
 def memory_left_in_cgroups() -> Iterator[int]:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
+from pallasite.cpu_kernels.machine import return_freed_memory
 from pallasite.model.formats.matrix import AnyMatrix, Matrix
 from pallasite.model.formats.quantize import Importance, head_importance, quantize
 from pallasite.model.formats.weight_format import FORMATS, INT8, WeightFormat
@@ -18,6 +19,7 @@ from pallasite.sharding.mesh import DeviceGroup
 
 # The ops read these matrices along either axis, so they are floats in the plain layout, whatever the others are.
 UNPACKED_BLOCKS = ("latent_up",)
+LARGE_MATRIX_BYTES = 1 << 20
 
 
 class Name(NamedTuple):
@@ -114,6 +116,8 @@ class Loader:
             return Matrix.of(matrix.dequantize(wanted.code_type))
         if matrix.format.is_quantized or matrix.format == wanted:
             return matrix
+        if matrix.nbytes >= LARGE_MATRIX_BYTES:
+            return_freed_memory()  # of the matrices before, and of compiling their rounding
         return quantize(matrix, wanted, self._importance(name, matrix))
 
     def _importance(self, name: Name, matrix: Matrix) -> Importance:

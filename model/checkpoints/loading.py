@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 
+from pallasite.cpu_kernels.machine import return_freed_memory
 from pallasite.model.checkpoints import saved
 from pallasite.model.checkpoints.checkpoint import Checkpoint
 from pallasite.model.checkpoints.embedding_config import MODULES
@@ -210,6 +211,7 @@ class Blueprint:
             self.source.check_all_read(model.names, len(config.layers))
             if self.files.gguf:
                 self.files.gguf.report()
+        return_freed_memory()
         return model
 
     def save(self, model: Model, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
