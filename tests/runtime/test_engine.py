@@ -232,7 +232,8 @@ def test_no_step_copies_the_pool(tmp_path, kernels, options):
 
 
 def test_scoring_never_holds_more_than_a_chunk_of_logits(tiny_folder, monkeypatch):
-    llm, sizes, collect = LLM(tiny_folder, max_num_batched_tokens=640), [], ModelRunner.collect
+    llm = LLM(tiny_folder, max_num_batched_tokens=640, enable_prefix_caching=False)
+    sizes, collect = [], ModelRunner.collect
     monkeypatch.setattr(
         ModelRunner, "collect", lambda *args: sizes.extend(len(a) for a, _ in args[1].results) or collect(*args)
     )

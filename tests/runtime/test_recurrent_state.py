@@ -1,6 +1,7 @@
 """A model with a recurrent state resumes wherever it can, and gives the bits that it gives from the start."""
 
 from dataclasses import replace
+from unittest import mock
 
 import jax
 import numpy as np
@@ -14,6 +15,7 @@ from pallasite.evaluation import Predictor
 from pallasite.model.ops.state_types import StateSlots
 from pallasite.plan.deployment import Deployment
 from pallasite.plan.sources import found
+from pallasite.runtime.cache.scores import ScoreCache
 from pallasite.runtime.config.options import EngineOptions
 from pallasite.runtime.execution.memory import page_bytes, state_bytes
 from pallasite.runtime.scheduling.scheduler import Scheduler
@@ -51,8 +53,9 @@ def bits(result):
 
 
 def from_the_start(llm, prompt, params=SAMPLED):
-    """A scored prompt takes nothing from the cache."""
-    return bits(llm.generate(prompt, replace(params, prompt_logprobs=0))[0])
+    """A scored prompt takes nothing from the cache, unless its scores are there too."""
+    with mock.patch.object(ScoreCache, "find", return_value=[]):
+        return bits(llm.generate(prompt, replace(params, prompt_logprobs=0))[0])
 
 
 def joined(*parts):
@@ -75,6 +78,19 @@ def test_prompts_of_one_batch_resume_from_their_shared_beginning(llm):
     results = llm.generate(prompts, SAMPLED)
     assert [result.num_cached_tokens for result in results] == [0, 64, 96]
     assert [bits(result) for result in results] == [from_the_start(llm, prompt) for prompt in prompts]
+
+
+def test_scored_prompts_resume_from_a_snapshot_with_the_same_scores(llm):
+    shared = random_prompt(100, seed=12)["prompt_token_ids"]
+    prompts, params = (
+        [joined(shared, [ending] * 9) for ending in b"abc"],
+        SamplingParams(max_tokens=0, prompt_logprobs=1),
+    )
+    results = llm.generate(prompts, params)
+    assert [result.num_cached_tokens for result in results] == [0, 96, 96]
+    with mock.patch.object(ScoreCache, "find", return_value=[]):
+        expected = llm.generate(prompts, params)
+    assert [result.prompt_logprobs for result in results] == [result.prompt_logprobs for result in expected]
 
 
 @pytest.mark.slow
