@@ -14,6 +14,7 @@ import numpy as np
 
 from pallasite import LLM, SamplingParams
 from pallasite.llm import engine_of
+from pallasite.plan.peaks import cpu_bandwidth
 from pallasite.runtime.driver import Driver
 
 ROUNDS = 7
@@ -70,6 +71,15 @@ def overheads(llm: LLM) -> None:
     start = time.process_time()
     time.sleep(3)
     print(f"idle, the process uses {(time.process_time() - start) / 3:.2%} of a core")
+
+
+def step(llm: LLM) -> None:
+    """One sequence, against the bandwidth that `pallasite plan` measures."""
+    model = engine_of(llm).model
+    clock, own = np.median([decoding(llm, 1, context=8) for _ in range(ROUNDS)], axis=0)
+    rate, bandwidth = model.weight_bytes / clock, cpu_bandwidth()
+    print(f"a step takes {clock * 1e3:.2f} ms, and Python works {own * 1e3:.2f} ms ({own / clock:.1%}) meanwhile")
+    print(f"it reads its weights at {rate / 1e9:.1f} GB/s, {rate / bandwidth:.0%} of {bandwidth / 1e9:.1f}")
 
 
 def scaling(llm: LLM) -> None:
@@ -141,6 +151,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parts: dict[str, Callable[[LLM], None]] = {
         "overheads": overheads,
+        "step": step,
         "scaling": scaling,
         "scoring": scoring,
         "waits": waits,

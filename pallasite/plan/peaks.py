@@ -34,12 +34,12 @@ def peaks_of(device: Any, model: Footprint) -> Peaks:
         return device.peaks(activations)
     if device.platform == "cpu":
         flops = max(_cpu_flops(format) for format in {FLOAT32, weight_format})
-        return Peaks(_cpu_bandwidth(), flops, "measured")
+        return Peaks(cpu_bandwidth(), flops, "measured")
     return Peaks(_accelerator_bandwidth(device), _accelerator_flops(device, activations), "measured")
 
 
 @functools.cache
-def _cpu_bandwidth() -> float:
+def cpu_bandwidth() -> float:
     """XLA's own ops understate a CPU, so it is measured through the native product: one row only streams weights."""
     weights = _noise(4096, 4096)
     count = max(1, min(STREAMED_BYTES, memory.free_host_bytes() // 4) // weights.nbytes)
