@@ -53,10 +53,18 @@ def test_a_lone_argument_is_the_prompt_and_a_missing_model_is_named():
 
 
 @pytest.mark.parametrize("line", ["doctor", "eval model --text a.txt"])
-@pytest.mark.parametrize("flag", ["--seed", "--max-num-seqs", "--speculative-config", "--tensor-parallel-size"])
+@pytest.mark.parametrize("flag", ["--tool-call-parser", "--generation-config"])
 def test_a_flag_that_a_command_would_ignore_is_refused(line, flag):
     result = CliRunner().invoke(app, [*line.split(), flag, "2"])
     assert result.exit_code == 2 and "No such option" in result.output
+
+
+@pytest.mark.parametrize(("name", "command"), [("eval", evaluate.evaluate)])
+def test_a_flag_that_the_first_release_ignored_is_hidden_and_warned_of(name, command):
+    without = received(command, "my/model", *REST[command])
+    with pytest.warns(UserWarning, match="--max-num-seqs does not apply"):
+        assert received(command, "my/model", *REST[command], "--max-num-seqs", "2") == without
+    assert "--max-num-seqs" not in CliRunner().invoke(app, [name, "--help"], env={"COLUMNS": "200"}).output
 
 
 def test_help_shows_the_common_flags_before_the_others():

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pallasite.cli.flags import ModelArgument, Only
+from pallasite.cli.flags import SCHEDULING_OPTIONS, ModelArgument, Only
 from pallasite.model.errors import CheckpointError, OptionError
 from pallasite.progress import progress_bar
 from pallasite.runtime.config.options import EngineOptions
@@ -36,7 +36,7 @@ def evaluate(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     *,
-    options: Annotated[EngineOptions, Only(*USED_OPTIONS)],
+    options: Annotated[EngineOptions, Only(*USED_OPTIONS, retired=SCHEDULING_OPTIONS)],
 ) -> None:
     """Measure perplexity, and what compression costs."""
     from pallasite import evaluation

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import typing
+import warnings
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -11,6 +12,10 @@ import typer
 
 from pallasite.model.errors import OptionError
 
+SCHEDULING_OPTIONS = (
+    *("max_num_seqs", "kv_cache_memory_bytes", "enable_prefix_caching", "seed", "speculative_config"),
+    *("tensor_parallel_size", "pipeline_parallel_size", "coordinator_address", "num_processes", "process_id"),
+)
 # --help lists these with the command's own flags, and the other settings in panels below.
 COMMON = {
     *("max_tokens", "temperature", "seed", "quantization", "max_model_len", "tensor_parallel_size"),
@@ -23,10 +28,14 @@ ModelArgument = Annotated[str, typer.Argument(help="A hub id or a folder.")]
 
 
 class Only:
-    """In `Annotated[EngineOptions, Only("dtype")]`: the settings that a command uses. It offers no others."""
+    """In `Annotated[EngineOptions, Only("dtype")]`: the settings that a command uses. It offers no others.
 
-    def __init__(self, *names: str) -> None:
+    Scripts may still pass the `retired` ones, which the first release took and ignored. They get a warning.
+    """
+
+    def __init__(self, *names: str, retired: tuple[str, ...] = ()) -> None:
         self.names = names
+        self.retired = retired
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
@@ -38,7 +47,7 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**values: Any) -> None:
         for name, group in groups.items():
-            values[name] = group.settings(**{field.name: values.pop(field.name) for field in group.fields})
+            values[name] = group.take_settings(values)
         model.resolve(values)
         command(**values)
 
@@ -54,6 +63,7 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
 class _SettingsGroup:
     settings: Any  # a dataclass
     fields: list[dataclasses.Field[Any]]  # those that become flags
+    retired: list[dataclasses.Field[Any]]
 
     @classmethod
     def of(cls, annotation: Any) -> "_SettingsGroup | None":
@@ -61,11 +71,21 @@ class _SettingsGroup:
         if not dataclasses.is_dataclass(settings):
             return None
         fields = [field for field in dataclasses.fields(settings) if field.metadata["flag"]]
-        return cls(settings, [field for field in fields if all(field.name in only.names for only in extras)])
+        used = [field for field in fields if all(field.name in only.names for only in extras)]
+        retired = [field for field in fields if any(field.name in only.retired for only in extras)]
+        return cls(settings, used, retired)
 
     def flags(self) -> list[inspect.Parameter]:
         panel = PANELS.get(self.settings.__name__, ENGINE_PANEL)
-        return [_flag(field, None if field.name in COMMON else panel) for field in self.fields]
+        shown = [_flag(field, None if field.name in COMMON else panel) for field in self.fields]
+        return shown + [_flag(field, panel, hidden=True) for field in self.retired]
+
+    def take_settings(self, values: dict[str, Any]) -> Any:
+        """Removes its flags from `values`."""
+        for field in self.retired:
+            if values.pop(field.name) != field.default:
+                warnings.warn(f"--{field.name.replace('_', '-')} does not apply to this command", stacklevel=1)
+        return self.settings(**{field.name: values.pop(field.name) for field in self.fields})
 
 
 class _ModelParameter:
@@ -107,11 +127,11 @@ def _declaration(parameter: inspect.Parameter) -> Any:
     return getattr(parameter.annotation, "__metadata__", [None])[0]
 
 
-def _flag(field: dataclasses.Field[Any], panel: str | None) -> inspect.Parameter:
+def _flag(field: dataclasses.Field[Any], panel: str | None, hidden: bool = False) -> inspect.Parameter:
     rule, help = field.metadata["rule"], field.metadata["help"]
     if rule.description.startswith("one of"):
         help += f" {rule.description.capitalize()}."
-    option = typer.Option(help=help, rich_help_panel=panel, show_default=field.default is not None)
+    option = typer.Option(help=help, rich_help_panel=panel, show_default=field.default is not None, hidden=hidden)
     return _parameter(field.name, Annotated[rule.kind | None, option], field.default)
 
 
