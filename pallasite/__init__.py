@@ -1,11 +1,17 @@
 """Pallasite: a fast LLM inference engine on JAX. These names are its public Python interface."""
 
-import importlib.metadata
+import importlib.util
+import pkgutil
 from typing import TYPE_CHECKING, Any
+
+# From a clone's root, Python finds this folder first. It lacks the other folders, which the installed package holds.
+if importlib.util.find_spec("pallasite.model") is None:
+    __path__ = pkgutil.extend_path(__path__, __name__)[::-1]
 
 from pallasite.batch.errors import BatchError
 from pallasite.batch.summary import BatchSummary
 from pallasite.engine_args import EngineArgs
+from pallasite.importing import collector_paused as _collector_paused
 from pallasite.inputs import TextPrompt, TokensPrompt
 from pallasite.interrupts import keep_dropped_interrupts as _keep_dropped_interrupts
 from pallasite.model.errors import CheckpointError, OptionError, PallasiteError, RequestError
@@ -68,18 +74,20 @@ __all__ = [
 _keep_dropped_interrupts()
 _watch_for_forks()
 
+# These are imported on first use, so that `pallasite --help` never imports JAX.
+_LAZY_MODULES = {
+    "LLM": "pallasite.llm",
+    "AsyncLLM": "pallasite.async_llm",
+    "run_batch": "pallasite.batch.job",
+    "finetune": "pallasite.finetuning.job",
+    "RayEngine": "pallasite.batch.ray_engine",
+}
+
 
 def __getattr__(name: str) -> Any:
-    if name == "LLM":  # on first use, so that `pallasite --help` never imports JAX
-        return importlib.import_module("pallasite.llm").LLM
-    if name == "AsyncLLM":
-        return importlib.import_module("pallasite.async_llm").AsyncLLM
-    if name == "run_batch":
-        return importlib.import_module("pallasite.batch.job").run_batch
-    if name == "finetune":
-        return importlib.import_module("pallasite.finetuning.job").finetune
-    if name == "RayEngine":
-        return importlib.import_module("pallasite.batch.ray_engine").RayEngine
+    if name in _LAZY_MODULES:
+        with _collector_paused():
+            return getattr(importlib.import_module(_LAZY_MODULES[name]), name)
     if name == "__version__":
-        return importlib.metadata.version("pallasite")
+        return importlib.import_module("importlib.metadata").version("pallasite")
     raise AttributeError(f"module 'pallasite' has no attribute {name!r}")

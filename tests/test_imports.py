@@ -3,13 +3,22 @@
 import ast
 import graphlib
 import importlib.util
+import os
 import re
+import subprocess
+import sys
+import sysconfig
+import textwrap
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
 FOLDERS = re.findall(r"^\| `(\w+)/` \|", (ROOT / "docs/architecture.md").read_text("utf-8"), re.MULTILINE)
+HEAVY_MODULES = {
+    *("fastapi", "gguf", "huggingface_hub", "jax.experimental.pallas", "llguidance", "matplotlib", "orbax"),
+    *("pyarrow", "pydantic", "ray", "sentencepiece"),
+}
 
 
 def module_name(path):
@@ -59,3 +68,29 @@ def test_imports_run_down_the_list_of_folders(imports):
 
     upward = [(module, other) for module in imports for other in imports[module] if place(other) < place(module)]
     assert upward == []
+
+
+def test_nothing_heavy_is_imported_before_it_is_used():
+    code = textwrap.dedent("""
+        import gc, sys
+        import pallasite.cli
+        print(*sys.modules)
+        from pallasite import LLM
+        print(*sys.modules)
+        assert gc.isenabled()
+    """)
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    for_help, for_llm = (set(line.split()) for line in printed.splitlines())
+    assert not for_help & {"jax", "tokenizers"}
+    assert "jax" in for_llm and not for_llm & HEAVY_MODULES
+
+
+def test_the_installed_package_is_used_from_the_root_of_a_clone(tmp_path):
+    (installed := tmp_path / "pallasite").mkdir()
+    for source in [*(ROOT / "pallasite").iterdir(), *(ROOT / folder for folder in FOLDERS[1:])]:
+        (installed / source.name).symlink_to(source)
+    path = os.pathsep.join([str(tmp_path), sysconfig.get_path("purelib")])
+    code = "import pallasite.inputs; print(pallasite.inputs.__file__)"
+    without_editable_install = [sys.executable, "-S", "-c", code]
+    printed = subprocess.check_output(without_editable_install, cwd=ROOT, env=os.environ | {"PYTHONPATH": path})
+    assert Path(printed.decode().strip()).parent == installed
