@@ -13,6 +13,7 @@ TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}[assistant] {% endif %}"
 )
+TEMPLATE_WITH_TOOLS = "{% for tool in tools or [] %}[tool] {{ tool.function.name }}{% endfor %}" + TEMPLATE
 LLAMA = {
     "model_type": "llama",
     "vocab_size": 270,  # more rows than the tokenizer has tokens

@@ -11,40 +11,60 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
-from traffic import LONGEST_OUTPUT, LONGEST_PROMPT, Client, Tally, ask, connect, draw_case
+from answers import ask, connect
+from calls import KINDS, LONGEST_OUTPUT, LONGEST_PROMPT, Menu
+from traffic import Client, Tally
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 import tiny
+from fixtures import cases
 from server.launch import Server, serving, wait_until
 
 from pallasite.model.checkpoints.loading import Blueprint
+from pallasite.plan.deployment import Deployment
+from pallasite.runtime.config.options import EngineOptions
 
+TINY_MODELS = {"tiny": "llama3", "hybrid": "qwen3_5_text"}  # the tests' random checkpoints
+DEFAULT_MODELS = [tiny.SMOLLM, "hybrid"]
 CONTEXT = LONGEST_PROMPT + LONGEST_OUTPUT + 96  # with room for a chat template
-POOL_TOKENS = 4096  # a small part of what the clients ask for at once
+POOL_SEQUENCES, POOL_SEQUENCE_TOKENS = 16, 256  # a small part of what the clients ask for at once
 SECONDS_WITHOUT_A_TOKEN = 60  # is a hang
 MOST_GROWTH_BYTES = 32 << 20  # from the second quarter of the run to the last
 
 
-def pool_bytes(model: str) -> int:
-    layers = Blueprint.find(model, None, dummy=True).config.layers
-    shapes = [layer.mixer.cache.shape for layer in layers]
-    return POOL_TOKENS * sum(2 * shape.kv_heads * shape.head_size * 2 for shape in shapes)
+def model_and_flags(name: str, scratch: Path) -> list[object]:
+    model = name
+    if name in TINY_MODELS:
+        model = str(cases.write(scratch / name, TINY_MODELS[name]))
+        tiny.edit_json(scratch / name / "tokenizer_config.json", chat_template=tiny.TEMPLATE_WITH_TOOLS)
+    blueprint = Blueprint.find(model)
+    pool_bytes = Deployment(blueprint, None, EngineOptions()).cache_bytes(POOL_SEQUENCES, POOL_SEQUENCE_TOKENS)
+    flags = ["--max-model-len", CONTEXT, "--kv-cache-memory-bytes", pool_bytes, "--runner", "pooling"]
+    if name in (tiny.SMOLLM, *TINY_MODELS):  # their templates show no format of calls
+        flags += ["--tool-call-parser", "hermes"]
+    return [model, *flags]
 
 
-async def load(server: Server, args: argparse.Namespace, tally: Tally) -> list[int]:
+def menu_of(server: Server) -> Menu:
+    chat = {"messages": [{"role": "user", "content": "a"}]}
+    kinds = list(KINDS)
+    if server.http.post("/tokenize", json=chat | {"tools": [{"type": "function", "function": {"name": "f"}}]}).is_error:
+        kinds = [kind for kind in kinds if "tools" not in kind]
+    if server.http.post("/tokenize", json=chat).is_error:
+        kinds = ["completion", "embeddings"]
+    return Menu(kinds, [model["id"] for model in server.http.get("/v1/models").json()["data"]])
+
+
+async def load(server: Server, menu: Menu, args: argparse.Namespace, tally: Tally) -> list[int]:
     """Returns the server's memory, sampled through the run."""
     draws = random.Random(args.seed)
-    has_template = server.http.post("/tokenize", json={"messages": [{"role": "user", "content": "a"}]}).is_success
-    cases = [draw_case(draws, has_template) for _ in range(args.seeded_cases)]
-    cases = [(path, body | {"seed": seed}) for seed, (path, body) in enumerate(cases)]
+    seeded = [menu.draw(draws, seed) for seed in range(args.seeded_cases)]
     async with connect(server.url) as http:
-        known = [(case, await ask(http, case, stream=False)) for case in cases]
-    clients = [
-        Client(server.url, random.Random(draws.random()), known, has_template, tally) for _ in range(args.clients)
-    ]
+        known = [(call, await ask(http, call, stream=False)) for call in seeded]
+    clients = [Client(server.url, random.Random(draws.random()), known, menu, tally) for _ in range(args.clients)]
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(client.run()) for client in clients]
-        memory = await watch(server, args.minutes * 60, tally)
+        memory = await watch(server, args.minutes * 60 / len(args.model), tally)
         while not all(task.done() for task in tasks):  # the HTTP client can swallow a cancellation
             for task in tasks:
                 task.cancel()
@@ -66,18 +86,19 @@ async def watch(server: Server, seconds: float, tally: Tally) -> list[int]:
             tally.faults[f"no token came for {SECONDS_WITHOUT_A_TOKEN} s"] += 1
             break
         if now - reported >= 60:
-            reported, counts = (
-                now,
-                f"{tally.calls.total():,} calls, {tokens:,.0f} tokens, {tally.faults.total()} faults",
-            )
+            reported = now
+            counts = f"{tally.acts.total():,} calls, {tokens:,.0f} tokens, {tally.faults.total()} faults"
             print(f"{(now - start) / 60:.0f} min: {counts}, {memory[-1] >> 20} MiB", flush=True)
     return memory
 
 
-def checks(server: Server, tally: Tally, memory: list[int], compiled: float) -> Iterator[tuple[bool, str]]:
+def checks(server: Server, menu: Menu, tally: Tally, memory: list[int], compiled: float) -> Iterator[tuple[bool, str]]:
     """Whether each thing held, and what was seen."""
     yield not tally.faults, f"{tally.faults.total()} calls failed, hung, or differed from their answer alone"
-    yield len(tally.calls) == 4, f"calls of every kind: {dict(tally.calls)}"
+    yield len(tally.acts) == 4, f"clients did everything: {dict(tally.acts)}"
+    yield len(tally.answers) == len(menu.kinds), f"answers of every kind: {dict(tally.answers)}"
+    if "chat with tools" in menu.kinds:
+        yield tally.num_tool_calls > 0, f"{tally.num_tool_calls:,} tool calls"
     try:
         idle = wait_until(server.is_idle)
     except TimeoutError:
@@ -98,27 +119,40 @@ def checks(server: Server, tally: Tally, memory: list[int], compiled: float) -> 
     yield server.process.wait(60) == 0, f"it exited with {server.process.returncode} on SIGTERM"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="scripts/soak", description=__doc__, allow_abbrev=False)
-    parser.add_argument("--minutes", type=float, default=20, help="how long the load lasts (default: 20)")
-    parser.add_argument("--model", default=tiny.SMOLLM, help="a hub id, a folder, or tiny for the tests' random model")
-    parser.add_argument("--clients", type=int, default=200)
-    parser.add_argument("--seeded-cases", type=int, default=100, help="each is answered alone before the load begins")
-    parser.add_argument("--seed", type=int, default=0)
-    args, flags = parser.parse_known_args()
-    if min(args.minutes, args.clients, args.seeded_cases) <= 0:
-        parser.error("--minutes, --clients and --seeded-cases must be above 0")
-    with tempfile.TemporaryDirectory() as folder:
-        model = str(tiny.write_llama(Path(folder))) if args.model == "tiny" else args.model
-        with serving(model, "--max-model-len", CONTEXT, "--kv-cache-memory-bytes", pool_bytes(model), *flags) as server:
-            tally, compiled = Tally(), server.metrics()["compilations_total"]
-            memory = asyncio.run(load(server, args, tally))
-            outcomes = list(checks(server, tally, memory, compiled))
+def soak(name: str, args: argparse.Namespace, server_flags: list[str]) -> bool:
+    print(f"Soaking {name}", flush=True)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        serving(*model_and_flags(name, Path(scratch)), *server_flags) as server,
+    ):
+        menu, tally = menu_of(server), Tally()
+        compiled = server.metrics()["compilations_total"]
+        memory = asyncio.run(load(server, menu, args, tally))
+        outcomes = list(checks(server, menu, tally, memory, compiled))
     for fault, count in tally.faults.most_common(20):
         print(f"{count} times: {fault}")
     for held, seen in outcomes:
-        print(f"{'ok   ' if held else 'FAULT'} {seen}")
-    sys.exit(not all(held for held, _ in outcomes))
+        print(f"{'ok   ' if held else 'FAULT'} {seen}", flush=True)
+    return all(held for held, _ in outcomes)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/soak", description=__doc__, allow_abbrev=False)
+    parser.add_argument("--minutes", type=float, default=20, help="of load, shared among the models (default: 20)")
+    parser.add_argument(
+        "--model",
+        action="append",
+        help=f"a hub id, a folder, tiny or hybrid; repeat it for several (default: {' and '.join(DEFAULT_MODELS)})",
+    )
+    parser.add_argument("--clients", type=int, default=200)
+    parser.add_argument("--seeded-cases", type=int, default=100, help="each is answered alone before the load begins")
+    parser.add_argument("--seed", type=int, default=0)
+    args, server_flags = parser.parse_known_args()
+    args.model = args.model or DEFAULT_MODELS
+    if min(args.minutes, args.clients, args.seeded_cases) <= 0:
+        parser.error("--minutes, --clients and --seeded-cases must be above 0")
+    passed = [soak(name, args, server_flags) for name in args.model]
+    sys.exit(not all(passed))
 
 
 if __name__ == "__main__":
