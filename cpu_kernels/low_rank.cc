@@ -9,8 +9,7 @@ namespace pallasite {
 namespace {
 
 constexpr int kRowsAtOnce = 4;
-constexpr int kLineFloats = kCacheLine / sizeof(float);
-constexpr int kOutputsAhead = 8 * kLineFloats;  // how far each row of B is prefetched
+constexpr int kBytesAhead = 4 * kCacheLine;  // how far each row of B is prefetched
 
 // Rows with the same adapter and expert, which share one reading of the factors.
 struct RowTile {
@@ -18,6 +17,15 @@ struct RowTile {
   int count;
   int64_t rows[kRowsAtOnce];
 };
+
+// Zeros stand in for the lanes from `count` on.
+template <class Factor>
+INLINE Floats load_factors(const Factor* from, int64_t count) {
+  if (count >= kLanes) return load(from);
+  Factor rest[kLanes] = {};
+  std::copy_n(from, std::max<int64_t>(count, 0), rest);
+  return load(rest);
+}
 
 bool has_terms(const LowRankFactors& factors, int64_t slot) {
   const int32_t* ranks = factors.ranks + slot * factors.parts;
@@ -42,16 +50,16 @@ void add_tiles(const int32_t* row_slots, int64_t first, int64_t end, int64_t exp
 }
 
 // narrow[j * kRowsAtOnce + row] is the dot product of x[row] and A's row j. Two of A's rows go by at once.
-template <int Rows>
-void project_down(const float* const* x, const float* a, int64_t rank, int64_t inputs, float* narrow) {
+template <int Rows, class Factor>
+void project_down(const float* const* x, const Factor* a, int64_t rank, int64_t inputs, float* narrow) {
   for (int64_t j = 0; j < rank; j += 2) {
     const int64_t pair[2] = {j, std::min(j + 1, rank - 1)};
     Floats sums[2][Rows] = {};
     const auto add_products = [&](int64_t at, int64_t count) __attribute__((always_inline)) {
       UNROLLED_FOR (int side = 0; side < 2; side++) {
-        const float* from = a + pair[side] * inputs + at;
+        const Factor* from = a + pair[side] * inputs + at;
         prefetch(from + 2 * inputs);
-        const Floats weights = load_first(from, count);
+        const Floats weights = load_factors(from, count);
         UNROLLED_FOR (int row = 0; row < Rows; row++)
           sums[side][row] = fma(load_first(x[row] + at, count), weights, sums[side][row]);
       }
@@ -66,15 +74,16 @@ void project_down(const float* const* x, const float* a, int64_t rank, int64_t i
 }
 
 // Adds to outputs `first` to `end` of each y[row]. Each output is one chain of additions, in the order of B's rows.
-template <int Rows>
-void project_up(const float* narrow, const float* b, int64_t rank, int64_t outputs, int64_t first, int64_t end,
+template <int Rows, class Factor>
+void project_up(const float* narrow, const Factor* b, int64_t rank, int64_t outputs, int64_t first, int64_t end,
                 float* const* y) {
   const auto add_panel = [&](int64_t at, int64_t count) __attribute__((always_inline)) {
     Floats sums[2][Rows] = {};
     for (int64_t j = 0; j < rank; j++) {
-      const float* from = b + j * outputs + at;
-      UNROLLED_FOR (int line = 0; line < kPanel; line += kLineFloats) prefetch(from + kOutputsAhead + line);
-      const Floats weights[2] = {load_first(from, count), load_first(from + kLanes, count - kLanes)};
+      const Factor* from = b + j * outputs + at;
+      UNROLLED_FOR (int byte = 0; byte < kPanel * int(sizeof(Factor)); byte += kCacheLine)
+        prefetch(reinterpret_cast<const char*>(from) + kBytesAhead + byte);
+      const Floats weights[2] = {load_factors(from, count), load_factors(from + kLanes, count - kLanes)};
       UNROLLED_FOR (int row = 0; row < Rows; row++) {
         const Floats factor = splat(narrow[j * kRowsAtOnce + row]);
         UNROLLED_FOR (int side = 0; side < 2; side++) sums[side][row] = fma(factor, weights[side], sums[side][row]);
@@ -93,10 +102,10 @@ void project_up(const float* narrow, const float* b, int64_t rank, int64_t outpu
   if (at < end) add_panel(at, end - at);
 }
 
-template <int Rows>
+template <int Rows, class Factor>
 void add_part(const float* x, const RowTile& tile, int64_t part, const LowRankFactors& factors, float* y) {
   if constexpr (Rows > 1) {
-    if (tile.count < Rows) return add_part<Rows - 1>(x, tile, part, factors, y);
+    if (tile.count < Rows) return add_part<Rows - 1, Factor>(x, tile, part, factors, y);
   }
   const int64_t rank = std::min<int64_t>(factors.ranks[tile.slot * factors.parts + part], factors.max_rank);
   if (rank <= 0) return;
@@ -107,8 +116,9 @@ void add_part(const float* x, const RowTile& tile, int64_t part, const LowRankFa
     outputs[row] = y + tile.rows[row] * factors.outputs;
   }
   const int64_t matrix = tile.slot * factors.experts + tile.expert;
-  const float* a = factors.a + (matrix * factors.parts + part) * factors.max_rank * factors.inputs;
-  const float* b = factors.b + matrix * factors.max_rank * factors.outputs;
+  const Factor* a =
+      static_cast<const Factor*>(factors.a) + (matrix * factors.parts + part) * factors.max_rank * factors.inputs;
+  const Factor* b = static_cast<const Factor*>(factors.b) + matrix * factors.max_rank * factors.outputs;
   static thread_local Scratch<float> scratch;
   float* narrow = scratch.take(rank * kRowsAtOnce);
   project_down<Rows>(inputs, a, rank, factors.inputs, narrow);
@@ -128,9 +138,9 @@ void add_low_rank(const float* x, int64_t rows, const int32_t* row_slots, const 
     add_tiles(row_slots, first, end, expert, factors, tiles);
     first = end;
   }
-  parallel_for(tiles.size() * factors.parts, [&](int64_t task) {
-    add_part<kRowsAtOnce>(x, tiles[task / factors.parts], task % factors.parts, factors, y);
-  });
+  const auto add = factors.is_half ? add_part<kRowsAtOnce, Half> : add_part<kRowsAtOnce, float>;
+  parallel_for(tiles.size() * factors.parts,
+               [&](int64_t task) { add(x, tiles[task / factors.parts], task % factors.parts, factors, y); });
 }
 
 }  // namespace pallasite

@@ -7,8 +7,9 @@ namespace pallasite {
 
 // The matrix's outputs are fused from `parts`, each of which has its own A and its own columns of B.
 struct LowRankFactors {
-  const float* a;            // [slots, experts, parts, max_rank, inputs]
-  const float* b;            // [slots, experts, max_rank, outputs]
+  bool is_half;              // the factors are float16, and not float32
+  const void* a;             // [slots, experts, parts, max_rank, inputs]
+  const void* b;             // [slots, experts, max_rank, outputs]
   const int32_t* ranks;      // [slots, parts]; nothing past a rank is read
   const int32_t* part_ends;  // [parts], among the outputs
   int64_t slots, experts, parts, max_rank, inputs, outputs;

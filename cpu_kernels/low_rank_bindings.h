@@ -11,10 +11,13 @@ namespace {
 ffi::Error run_add_low_rank(Any, Any x, Any live, Any row_slots, Any group_sizes, Any a, Any b, Any ranks, Any index,
                             Out sum, ffi::Span<const int32_t> part_ends) {
   const int64_t matrices = size(a, 0), matrix = std::clamp<int64_t>(*data<int32_t>(index), 0, matrices - 1);
-  const auto start = [&](const Any& stack) { return matrix * (stack.element_count() / matrices); };
-  const LowRankFactors factors{data<float>(a) + start(a),
-                               data<float>(b) + start(b),
-                               data<int32_t>(ranks) + start(ranks),
+  const auto start = [&](const Any& stack) {
+    return static_cast<const char*>(stack.untyped_data()) + matrix * (stack.size_bytes() / matrices);
+  };
+  const LowRankFactors factors{a.element_type() == ffi::F16,
+                               start(a),
+                               start(b),
+                               reinterpret_cast<const int32_t*>(start(ranks)),
                                part_ends.begin(),
                                size(a, 1),
                                size(a, 2),
