@@ -56,6 +56,34 @@ def on_unreadable_compilation(discard: Callable[[str], bool]) -> None:
     compilation_cache.get_executable_and_time = read_or_discard  # type: ignore[assignment]
 
 
+@functools.cache
+def memory_size_option() -> str:
+    """The name of a compiler option that gives XLA the device's memory in bytes. JAX has no way to set that field."""
+    from jax._src import compiler
+
+    name, get_options = "pallasite_device_memory_size", compiler.get_compile_options
+
+    def get_options_with_size(*arguments: Any, **keywords: Any) -> Any:
+        overrides = dict(keywords.get("env_options_overrides") or {})
+        if not (size := overrides.pop(name, None)):
+            return get_options(*arguments, **keywords)
+        keywords["env_options_overrides"] = overrides
+        options = get_options(*arguments, **keywords)
+        return type(options).ParseFromString(options.SerializeAsString() + _memory_size_message(size))
+
+    compiler.get_compile_options = get_options_with_size
+    return name
+
+
+def _memory_size_message(size: int) -> bytes:
+    """XLA's `CompileOptionsProto` with only that field. Protocol buffers merge when they are joined."""
+    from google.protobuf import wrappers_pb2
+
+    build_options_tag, device_memory_size_tag = bytes([3 << 3 | 2]), bytes([15 << 3])
+    field = device_memory_size_tag + wrappers_pb2.Int64Value(value=size).SerializeToString()[1:]
+    return build_options_tag + bytes([len(field)]) + field
+
+
 def before_threads_shut_down(callback: Callable[[], object]) -> None:
     """Call it at exit, while thread pools and JAX still work. Callbacks of `atexit` run after the pools have closed."""
     threading._register_atexit(callback)  # type: ignore[attr-defined]

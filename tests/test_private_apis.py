@@ -54,6 +54,21 @@ def test_jax_reads_its_compilation_cache_through_the_function_that_is_wrapped(mo
     assert discarded == [entry.name for entry in tmp_path.iterdir()]
 
 
+def test_xla_can_be_told_the_size_of_a_devices_memory(monkeypatch):
+    from jax._src import compiler
+
+    name, compile_module, serialized = private_apis.memory_size_option(), compiler.compile_or_get_cached, []
+
+    def compile_and_note(backend, module, devices, options, *arguments):
+        serialized.append(options.SerializeAsString())  # XLA writes back only the fields that it knows
+        return compile_module(backend, module, devices, options, *arguments)
+
+    monkeypatch.setattr(compiler, "compile_or_get_cached", compile_and_note)
+    for options in ({name: 1 << 49}, None):
+        assert jax.jit(lambda x: x + 1, compiler_options=options).lower(1).compile()(1).item() == 2
+    assert [b"\x78" + b"\x80" * 7 + b"\x01" in each for each in serialized] == [True, False]
+
+
 def test_a_callback_can_run_before_threads_shut_down(monkeypatch):
     monkeypatch.setattr(threading, "_threading_atexits", callbacks := [])
     calls = []

@@ -31,9 +31,15 @@ from pallasite.runtime.execution.taps import TapTables
 from pallasite.runtime.sampling.penalties import MASK_WORD_BITS
 from pallasite.runtime.sampling.rows import SamplerLevel
 from pallasite.runtime.scheduling.plan import StepPlan
+from pallasite.sharding import private_apis
 from pallasite.sharding.mesh import SPLIT, WHOLE
 
 MAX_LOGITS_ROWS = 256  # more rows than this take several turns, so that scoring a long prompt needs flat memory
+# Each is compiled for three samplers. Padding costs little: the head's time goes to reading its weights.
+GPU_ROW_BUCKETS = [1, 16, 64, 128]
+# The engine itself keeps a step's working space free. Left alone, XLA plans for 80% of a card: past that it logs an
+# error, and computes values twice to save memory.
+UNLIMITED_BYTES = 1 << 50
 
 
 @dataclass(frozen=True)
@@ -70,8 +76,10 @@ class Programs:
         self.geometry = geometry_of(model, capacity.max_step_tokens, capacity.num_state_slots)
         self.last_stage = len(model.stages) - 1
         self.token_buckets = buckets_up_to(capacity.max_step_tokens, model.ops.skips_padding)
-        self.row_buckets = buckets_up_to(min(capacity.max_step_tokens, MAX_LOGITS_ROWS), model.ops.skips_padding)
         self.on_cpu = model.stages[0].devices.devices[0].platform == "cpu"
+        most_rows = min(capacity.max_step_tokens, MAX_LOGITS_ROWS)
+        row_buckets = buckets_up_to(most_rows, model.ops.skips_padding) if self.on_cpu else GPU_ROW_BUCKETS
+        self.row_buckets = [*(size for size in row_buckets if size < most_rows), most_rows]
         self._num_known_ids = num_known_ids
 
     @property
@@ -192,8 +200,10 @@ class Programs:
             return devices.spmd(function, (SPLIT,) * len(split) + (WHOLE,) * len(whole), results)(*arguments)
 
         program.__name__ = getattr(function, "func", function).__name__  # as a profile shows it
-        options = self.model.ops.compiler_options or None
-        jitted = jax.jit(program, donate_argnums=donated, keep_unused=True, compiler_options=options)
+        options = self.model.ops.compiler_options
+        if devices.devices[0].platform == "gpu":
+            options = options | {private_apis.memory_size_option(): UNLIMITED_BYTES}
+        jitted = jax.jit(program, donate_argnums=donated, keep_unused=True, compiler_options=options or None)
         return jitted.lower(*shapes(split, SPLIT), *shapes(whole, WHOLE))
 
     def _new_share_of_pool(self, stage: int) -> Any:

@@ -39,7 +39,8 @@ def top_k_floor(scores: Logits, top_k: Int[Array, "rows"], unrolled: bool) -> Fl
 
 def top_p_floor(scores: Logits, floor: Floor, top_p: Float[Array, "rows"]) -> Floor:
     """Leaves the nucleus of what lies above `floor`."""
-    weights = jnp.where(scores >= floor[:, None], jnp.exp(scores), 0)
+    scores = jnp.where(scores >= floor[:, None], scores, -jnp.inf)
+    weights = jnp.exp(scores)
     nucleus_floor = _floor_leaving(top_p * weights.sum(-1), scores, weights[:, None], unrolled=True)
     return jnp.where(top_p < 1, nucleus_floor, LOWEST)
 
