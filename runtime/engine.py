@@ -60,7 +60,8 @@ class Engine:
         self._models: startup.Models | None = None
         self._loop: Loop | None = None
 
-        memory.claim_gpu_share(options.gpu_memory_utilization)
+        num_devices = options.tensor_parallel_size * options.pipeline_parallel_size // options.num_processes
+        memory.claim_gpu_share(options.gpu_memory_utilization, num_devices)
         # JAX lets only the leader write the cache, and on GPUs the hosts tune each shared program together, so the
         # others would wait for a leader that had skipped its compilation.
         if options.num_processes == 1:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from pallasite.cpu_kernels import library, machine
 from pallasite.model.errors import OptionError
+from pallasite.model.ops import cards
 from pallasite.model.ops.cpu import CpuOps, PlainCpuOps
 from pallasite.model.ops.mixer_specs import MixerSpec
 from pallasite.model.ops.reference import Ops
@@ -32,8 +33,7 @@ def choose_types(
     if device.platform == "cpu":
         activations, half = "float32", "float16"  # a CPU widens either 16-bit type for free; float16 is the finer
     else:
-        lacks_bfloat16 = device.device_kind.startswith(("NVIDIA", "Tesla")) and float(device.compute_capability) < 8
-        half = "float16" if weights == "float16" or (lacks_bfloat16 and dtype == "auto") else "bfloat16"
+        half = "float16" if weights == "float16" or (cards.lacks_bfloat16(device) and dtype == "auto") else "bfloat16"
         if dtype == "auto" and (quantization or weights != "float32"):
             weights = half
         activations = "float32" if overflows_float16 and dtype == "auto" and weights == "float16" else weights
@@ -49,6 +49,7 @@ def choose_ops(
     if kernels not in ("auto", "xla", *own):
         choices = ", ".join(("auto", "xla", *own))
         raise OptionError(f"kernels={kernels!r} cannot run on this {device.platform.upper()}; choose from {choices}")
+    cards.refuse_cuda_13_on_old_card(device)
     if kernels == "xla" or not own:
         return (PlainCpuOps if device.platform == "cpu" else Ops)(types.activations), []
     if device.platform == "gpu":

@@ -12,6 +12,7 @@ import jax
 from pallasite.model.checkpoints.loading import Blueprint
 from pallasite.model.errors import OptionError
 from pallasite.model.loaded import Model
+from pallasite.model.ops.cards import cuda_capability
 from pallasite.model.ops.choice import choose_ops
 from pallasite.plan.footprint import Footprint
 from pallasite.plan.hardware import Card, Link, card_of_kind
@@ -57,8 +58,7 @@ class Deployment:
         if device.platform == "gpu":
             from pallasite.model.ops.gpu import for_capability  # Pallas is slow to import
 
-            major, minor = map(int, device.compute_capability.split(".")[:2])
-            ops = for_capability((major, minor), types.activations)
+            ops = for_capability(cuda_capability(device), types.activations)
         else:
             ops, _ = choose_ops(device, "auto", types, (), ())
         step_tokens = options.step_tokens(device.platform)
@@ -102,7 +102,7 @@ class Deployment:
             return int(self.card.usable_gibibytes * 2**30 * self.options.gpu_memory_utilization)
         if self.device.platform == "cpu":
             return memory.free_host_bytes()
-        return memory.free_device_bytes(self.device, self.options.gpu_memory_utilization)
+        return memory.free_device_bytes(self.device, self.options)
 
     def max_batch_size(self, context: int) -> int:
         if self.device.platform == "cpu":

@@ -1,6 +1,7 @@
 """How much memory there is, and how much of it the pool of pages and state slots takes."""
 
 import os
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,12 +14,12 @@ from pallasite.model.loaded import Model
 from pallasite.model.ops.state_types import StateSlots
 from pallasite.runtime.cache.state_manager import MIN_STATE_SLOTS
 from pallasite.runtime.config.options import EngineOptions
+from pallasite.runtime.execution import gpu_memory
+from pallasite.runtime.execution.gpu_memory import FRACTION_VARIABLES
 from pallasite.runtime.execution.programs import MAX_LOGITS_ROWS, geometry_of
 from pallasite.sharding import private_apis
 
 CPU_POOL_BYTES = 2 << 30
-FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
-JAX_DEFAULT_FRACTION = 0.75
 EXTRA_STATE_SLOTS = 16  # beside two for each sequence, so that even a single conversation has room for its snapshots
 
 
@@ -31,10 +32,10 @@ class PoolSize(NamedTuple):
         return cls(min(size.pages for size in sizes), min(size.state_slots for size in sizes))
 
 
-def claim_gpu_share(utilization: float) -> None:
+def claim_gpu_share(utilization: float, num_devices: int = 1) -> None:
     """JAX reads its share of a GPU once, when it starts. A share that the user set in the environment stands."""
     if not private_apis.jax_has_started() and not any(name in os.environ for name in FRACTION_VARIABLES):
-        os.environ[FRACTION_VARIABLES[1]] = str(utilization)
+        os.environ[FRACTION_VARIABLES[1]] = str(gpu_memory.share_to_claim(utilization, num_devices))
 
 
 def free_host_bytes() -> int:
@@ -42,15 +43,14 @@ def free_host_bytes() -> int:
     return max(0, min([psutil.virtual_memory().available, *machine.memory_left_in_cgroups()]))
 
 
-def free_device_bytes(device: Any, utilization: float) -> int:
-    stats = device.memory_stats()
-    limit = stats["bytes_limit"]
-    if device.platform == "gpu":  # JAX may have started earlier, with another share
-        fraction = next((float(os.environ[v]) for v in FRACTION_VARIABLES if v in os.environ), JAX_DEFAULT_FRACTION)
-        limit *= min(1, utilization / fraction)
-    else:
-        limit *= utilization
-    return int(limit) - stats["bytes_in_use"]
+def free_device_bytes(device: Any, options: EngineOptions) -> int:
+    free = gpu_memory.free_bytes(device, options.gpu_memory_utilization)
+    if free is None and not options.kv_cache_memory_bytes:
+        raise OptionError(
+            f"JAX cannot tell how much memory the {device.device_kind} has free; "
+            "set kv_cache_memory_bytes, or unset XLA_PYTHON_CLIENT_ALLOCATOR"
+        )
+    return sys.maxsize if free is None else free
 
 
 def page_bytes(model: Model, stage: int = 0) -> int:
@@ -94,7 +94,7 @@ def _size_on(
         free = free_host_bytes() // devices
         default, advice = min(CPU_POOL_BYTES // devices, free // 4), "free some memory"
     else:
-        free = free_device_bytes(device, options.gpu_memory_utilization)
+        free = free_device_bytes(device, options)
         free -= sum(working_bytes(each, tokens, options.max_num_seqs, length) for each, _ in residents)
         default, advice = int(free * 0.98), "raise gpu_memory_utilization"  # the rest is lost between allocations
     asked, geometry = options.kv_cache_memory_bytes, geometry_of(model, tokens)

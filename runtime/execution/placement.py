@@ -1,8 +1,6 @@
 """Which processes and devices the engine runs on."""
 
 import dataclasses
-import shutil
-import subprocess
 import traceback
 import warnings
 from typing import Any
@@ -11,11 +9,14 @@ import jax
 
 from pallasite.model.config import ModelConfig
 from pallasite.model.errors import OptionError, PallasiteError
+from pallasite.model.ops.cards import FIRST_IN_CUDA_13, cuda_12_advice
 from pallasite.runtime.config.options import EngineOptions
+from pallasite.runtime.execution.nvidia_driver import visible_cards
 from pallasite.sharding.hosts import Hosts, MeetingError
 from pallasite.sharding.mesh import DeviceGroup
 
 OWN_OPTIONS = ("process_id", "coordinator_address", "gpu_memory_utilization", "download_dir")  # may differ by host
+FIRST_DRIVER_FOR_CUDA_13 = 580
 
 
 def meet_hosts(options: EngineOptions) -> Hosts:
@@ -66,12 +67,9 @@ def device_groups(options: EngineOptions) -> list[DeviceGroup]:
 
 def unseen_gpu() -> str | None:
     """What to install, if there is a GPU that JAX does not use although nobody told it not to."""
-    if jax.default_backend() != "cpu" or jax.config.jax_platforms or not shutil.which("nvidia-smi"):  # type: ignore[attr-defined]
+    if jax.default_backend() != "cpu" or jax.config.jax_platforms or not (cards := visible_cards()):  # type: ignore[attr-defined]
         return None
-    try:
-        report = subprocess.run(["nvidia-smi"], capture_output=True, text=True, timeout=10, check=True).stdout
-    except (OSError, subprocess.SubprocessError):  # a driver's tools with no GPU behind them
-        return None
-    extra = "cuda12" if "CUDA Version: 12" in report else "cuda13"
-    command = f'pip install "jax[{extra}]=={jax.__version__}"'
-    return f"there is an NVIDIA GPU, but JAX cannot see it; run {command}, then restart Python"
+    problem, card = "there is an NVIDIA GPU, but JAX cannot see it", cards[0]
+    if card.driver_version < FIRST_DRIVER_FOR_CUDA_13 or (card.capability and card.capability < FIRST_IN_CUDA_13):
+        return f"{problem}, and it needs CUDA 12; {cuda_12_advice()}"
+    return f'{problem}; run pip install "jax[cuda13]=={jax.__version__}", then restart Python'

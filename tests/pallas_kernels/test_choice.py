@@ -66,6 +66,7 @@ def test_a_t4_gets_plain_xla_and_is_told_why() -> None:
     t4: Any = SimpleNamespace(compute_capability="7.5", device_kind="Tesla T4")
     ops, [reason] = gpu.choose(t4, "float16")
     assert (ops.describe(), ops.dtype) == ("plain XLA", "float16") and "Tesla T4" in reason
+    assert "no bfloat16 arithmetic; leave dtype out" in gpu.choose(t4, "bfloat16")[1][1]
     for format in ("float16", "int4"):
         assert linear_error(ops, FORMATS[format], 1, (70, 200), biased=True) < TOLERANCES["float16"]
 

@@ -1,4 +1,4 @@
-"""Choosing the ops for an NVIDIA GPU. No kernel is trusted until it has matched the reference on that GPU."""
+"""Choosing the ops for a GPU. No kernel is trusted until it has matched the reference on that GPU."""
 
 import contextlib
 import hashlib
@@ -17,6 +17,7 @@ from pallasite.model import formats as formats_package
 from pallasite.model import ops as ops_package
 from pallasite.model.formats.catalog import format_named
 from pallasite.model.ops.attention_types import AttentionSpec
+from pallasite.model.ops.cards import Capability, cuda_capability
 from pallasite.model.ops.checks.attention import attention_error
 from pallasite.model.ops.checks.comparing import TOLERANCES
 from pallasite.model.ops.checks.latent_attention import latent_attention_error
@@ -52,10 +53,9 @@ def choose(
     cache_dtype: str | None = None,
 ) -> tuple[Ops, list[str]]:
     """The fastest ops that work on this GPU, and a sentence for each kernel that was passed over."""
-    major, minor = map(int, device.compute_capability.split(".")[:2])
-    ops, reasons = for_capability((major, minor), dtype, backend), []
+    ops, reasons = for_capability(cuda_capability(device), dtype, backend), []
     if not isinstance(ops, GpuOps):
-        return ops, [f"{device.device_kind} is older than the GPU kernels allow (sm_80), so plain XLA serves."]
+        return ops, _reasons_for_plain_xla(device, dtype)
     if backend == "mosaic" and "mosaic" not in ops.matmul_backends:
         reasons.append("The Mosaic kernels need a Hopper GPU and JAX 0.11.2 or newer, so Triton serves.")
     question = (specs, weight_formats, cache_dtype or dtype)
@@ -69,11 +69,20 @@ def choose(
     return ops, reasons + failures
 
 
-def for_capability(capability: tuple[int, int], dtype: str, backend: str = "auto") -> Ops:
+def _reasons_for_plain_xla(device: jax.Device, dtype: str) -> list[str]:
+    if cuda_capability(device) is None:
+        return [f"The GPU kernels are for NVIDIA's cards, so plain XLA serves {device.device_kind}, which is untested."]
+    reasons = [f"{device.device_kind} is older than the GPU kernels allow (sm_80), so plain XLA serves."]
+    if dtype == "bfloat16":
+        reasons.append(f"{device.device_kind} has no bfloat16 arithmetic; leave dtype out to compute in float16.")
+    return reasons
+
+
+def for_capability(capability: Capability | None, dtype: str, backend: str = "auto") -> Ops:
     """The ops for a compute capability such as (9, 0), unchecked: the GPU need not be there."""
     if backend not in BACKENDS:
         raise ValueError(f"unknown GPU back end {backend!r}; choose one of {', '.join(BACKENDS)}")
-    generation = generation_of(capability)
+    generation = generation_of(capability) if capability else None
     if generation is None:
         return PlainGpuOps(dtype)
     mosaic = generation is HOPPER and backend != "triton" and jax.__version_info__ >= MOSAIC_NEEDS_JAX
