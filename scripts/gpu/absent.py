@@ -4,21 +4,29 @@ import os
 import re
 import shutil
 import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax.experimental import topologies
 from jax.sharding import Mesh
+from jax.stages import Compiled, Lowered
 
 from pallasite.sharding.axes import TENSOR
 
 CUDA = Path(os.environ.get("CUDA_ROOT") or Path(shutil.which("nvcc") or "nvcc").resolve().parent.parent)
+MEMORY_BYTES = int(79.1 * 2**30)
 OUR_KERNELS = re.compile(
     r"(hopper_)?(matmul|experts|expand|decode_att|prefill_att|merge_splits|rotate_and|norm"
     r"|latent_att|mamba|convolve|delta_rule)"
 )
+
+Report = tuple[list[str], list[str]]  # lines to print, and faults
 
 
 class Card(NamedTuple):
@@ -26,14 +34,15 @@ class Card(NamedTuple):
     capability: tuple[int, int]
     shared_bytes: int
     cores: int
+    gigabytes_per_second: int  # XLA weighs bytes against arithmetic when it chooses what to fuse
 
 
 CARDS = {
-    "T4": Card("Tesla T4", (7, 5), 65536, 40),
-    "A100": Card("NVIDIA A100", (8, 0), 166912, 108),
-    "L4": Card("NVIDIA L4", (8, 9), 101376, 58),
-    "H100": Card("NVIDIA H100", (9, 0), 232448, 132),
-    "B200": Card("NVIDIA B200", (10, 0), 232448, 148),
+    "T4": Card("Tesla T4", (7, 5), 65536, 40, 320),
+    "A100": Card("NVIDIA A100", (8, 0), 166912, 108, 2039),
+    "L4": Card("NVIDIA L4", (8, 9), 101376, 58, 300),
+    "H100": Card("NVIDIA H100", (9, 0), 232448, 132, 3350),
+    "B200": Card("NVIDIA B200", (10, 0), 232448, 148, 8000),
 }
 
 
@@ -49,21 +58,43 @@ class Kernel(NamedTuple):
         return "Mosaic" if self.name.startswith("hopper") else "Triton"
 
 
-def environment(dump: Path) -> dict[str, str]:
+class Compiler(NamedTuple):
+    mesh: Mesh
+    dump: Path  # what XLA wrote of the last program
+
+    def compile(self, lower: Callable[[], Lowered]) -> Compiled:
+        shutil.rmtree(self.dump, ignore_errors=True)
+        self.dump.mkdir()
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            return lower().compile()
+
+
+@contextmanager
+def compiler(card: str, count: int = 1, dumps: bool = True) -> Iterator[Compiler]:
+    """Once in a process, before JAX starts."""
+    with tempfile.TemporaryDirectory() as scratch:
+        dump = Path(scratch, "dump")
+        os.environ.update(environment(dump if dumps else None))
+        yield Compiler(mesh_of(CARDS[card], count), dump)
+
+
+def environment(dump: Path | None) -> dict[str, str]:
     """Must be in place before JAX starts."""
-    return {
+    variables = {
         "JAX_PLATFORMS": "cpu",
         "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1",
         "JAX_ENABLE_COMPILATION_CACHE": "0",
-        "XLA_FLAGS": f"--xla_gpu_cuda_data_dir={CUDA} --xla_dump_to={dump} --xla_dump_emitter_re=ptx",
+        "XLA_FLAGS": f"--xla_gpu_cuda_data_dir={CUDA}",
         "CUDA_ROOT": str(CUDA),
-        "MOSAIC_GPU_DUMP_PTX": "1",
-        "MOSAIC_GPU_DUMP_TO": str(dump),
     }
+    if dump:
+        variables["XLA_FLAGS"] += f" --xla_dump_to={dump} --xla_dump_emitter_re=ptx"
+        variables |= {"MOSAIC_GPU_DUMP_PTX": "1", "MOSAIC_GPU_DUMP_TO": str(dump)}
+    return variables
 
 
 def mesh_of(card: Card, count: int = 1) -> Mesh:
-    """Bandwidth, clock and memory size only steer XLA's estimates, so every card has the same."""
+    """Every card gets the same clock and an H100's memory."""
     major, minor = card.capability
     features = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
     device = {
@@ -82,8 +113,8 @@ def mesh_of(card: Card, count: int = 1) -> Mesh:
         "fpus_per_core": 64,
         "l2_cache_size": 4 << 20,
         "clock_rate_ghz": 1.5,
-        "memory_bandwidth": 10**12,
-        "device_memory_size": 80 * 10**9,
+        "memory_bandwidth": card.gigabytes_per_second * 10**9,
+        "device_memory_size": MEMORY_BYTES,
         "cuda_compute_capability": f"{{ major: {major} minor: {minor} {features} }}",
     }
     fields = " ".join(f"{name}: {value}" for name, value in device.items())
@@ -101,6 +132,16 @@ def launches(dump: Path) -> list[str]:
         for line in path.read_text().splitlines()
         if re.search(r"\bk(\w*Kernel|CustomCall|\w*Gemm|Cublas|Copy)", line)
     ]
+
+
+def knows_its_memory(dump: Path) -> bool:
+    """Whether XLA was told how much memory the program has."""
+    return any("device_memory_size" in path.read_text() for path in dump.glob("*.config.pbtxt"))
+
+
+def has_control_flow(dump: Path) -> bool:
+    [path] = dump.glob("*thunk_sequence.txt")
+    return bool(re.search(r"\bk(While|Conditional)\b", path.read_text()))
 
 
 def kernels(dump: Path) -> list[Kernel]:

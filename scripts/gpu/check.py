@@ -1,7 +1,8 @@
 """Check, time and tune Pallasite on a GPU, on random weights. Results go to a JSON-lines file as they come.
 
-kernels: each against the reference      engine: against transformers and plain XLA, and sampling
-memory: the default pool, and a second LLM      speed: Llama-3.1-8B through the engine      sweep: tiles
+first: Llama-3.1-8B's speed through the engine, and logprobs against transformers, within five minutes
+engine: against plain XLA, sampling, preemption and so on      memory: the default pool, and a second LLM
+speed: a T4's path and transformers, timed      kernels: each against the reference      sweep: tiles
 """
 
 import argparse
@@ -12,12 +13,13 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
-from engine_checks import engine_jobs, memory_jobs
+from engine_checks import engine_jobs, memory_jobs, transformers_jobs
 from kernel_checks import kernel_jobs
 from models import SMALL
-from speed import speed_waves
+from speed import TINY_WORKLOAD, Workload, speed_waves, transformers_speed
 from sweep import sweep_jobs
 from workers import Job, run_jobs
 
@@ -25,48 +27,66 @@ from pallasite.model.known_sizes import CONFIGS
 from pallasite.model.ops import gpu
 from pallasite.model.ops.gpu import GpuOps
 
-PARTS = ("kernels", "engine", "memory", "speed", "sweep")
+PARTS = ("first", "engine", "memory", "speed", "kernels", "sweep")
+FIRST_PART_SECONDS = 300
 GIGABYTES_A_PROCESS = 5
 
 
 def waves(part: str, options: argparse.Namespace, capability: tuple[int, int], gigabytes: float) -> Iterator[list[Job]]:
     """Lists of jobs that may share the GPU."""
-    smoke, config = options.smoke, SMALL if options.smoke else CONFIGS[options.model]
-    ops = gpu.interpreted("float32") if smoke else gpu.for_capability(capability, options.dtype, options.backend)
-    peers = importlib.util.find_spec("transformers") is not None
-    if part == "engine":
-        yield list(engine_jobs(peers))
+    on_cpu = options.smoke or options.rehearse
+    config, work = (SMALL, TINY_WORKLOAD) if on_cpu else (CONFIGS[options.model], Workload())
+    ops = gpu.interpreted("float32") if on_cpu else gpu.for_capability(capability, options.dtype, options.backend)
+    has_peer = all(map(importlib.util.find_spec, ("transformers", "torch")))
+    main_timings, *other_timings = speed_waves(config, work, gigabytes)
+    if part == "first":
+        if not has_peer:
+            print("This Python lacks transformers or torch, so nothing is compared with them.", flush=True)
+        yield [main_timings[0], *(transformers_jobs() if has_peer else ()), *main_timings[1:]]
+    elif part == "engine":
+        yield list(engine_jobs())
     elif part == "memory":
         yield list(memory_jobs(config))
-    elif part == "speed":
-        yield from speed_waves(config, gigabytes, peers, smoke)
-    elif isinstance(ops, GpuOps):
-        yield list(kernel_jobs(ops) if part == "kernels" else sweep_jobs(ops, config, _processes(gigabytes), smoke))
+    elif part == "speed" and not options.smoke:
+        yield from other_timings
+        if has_peer:
+            yield [("speed transformers", partial(transformers_speed, config, work, "cpu" if on_cpu else "cuda"))]
+    elif part == "kernels" and isinstance(ops, GpuOps):
+        yield list(kernel_jobs(ops))[: 1 if on_cpu else None]  # the tests interpret the others
+    elif part == "sweep" and isinstance(ops, GpuOps):
+        yield list(sweep_jobs(ops, config, _processes(gigabytes), on_cpu))[: 1 if on_cpu else None]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser("check-gpu", description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help="default: all of them")
-    parser.add_argument("--model", default="llama-3.1-8b", choices=CONFIGS, help="for memory, speed and sweep")
+    parser.add_argument("--model", default="llama-3.1-8b", choices=CONFIGS, help="for the timings, memory and sweep")
     parser.add_argument("--backend", default="auto", choices=gpu.BACKENDS, help="for kernels and sweep")
     parser.add_argument("--dtype", default="bfloat16", choices=("bfloat16", "float16", "float32"), help="the same")
-    parser.add_argument("--seconds", type=float, default=530, help="jobs that have not ended by then count as failed")
+    parser.add_argument("--seconds", type=float, help="jobs that have not ended by then fail; default 530 on a GPU")
     parser.add_argument("--out", type=Path, default=Path("check-gpu.jsonl"), help="results are appended here")
     parser.add_argument("--smoke", action="store_true", help="the first job of each part, tiny, on the CPU")
+    parser.add_argument("--rehearse", action="store_true", help="every job that runs the engine, tiny, on the CPU")
     options = parser.parse_args()
+    on_cpu = options.smoke or options.rehearse
+    in_all = options.seconds or (3600 if options.rehearse else 530)
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"there is no part {min(unknown)!r}; choose from {', '.join(PARTS)}")
-    if options.smoke:
+    if on_cpu:
         os.environ["JAX_PLATFORMS"] = "cpu"
-    name, capability, gigabytes = ("CPU", (9, 0), 8.0) if options.smoke else _card()
+    name, capability, gigabytes = ("CPU", (9, 0), 80.0) if on_cpu else _card()
     with options.out.open("a") as file:
         print(json.dumps({"job": "card", "result": name}), file=file)
     print(name, flush=True)
-    deadline, failed = time.monotonic() + options.seconds, []
+    deadline, failed = time.monotonic() + in_all, []
     for part in options.parts or PARTS:
         for jobs in waves(part, options, capability, gigabytes):
-            seconds = min(deadline - time.monotonic(), options.seconds / (1 if options.parts else 3))
-            failed += run_jobs(jobs[:1] if options.smoke else jobs, options.out, _processes(gigabytes), seconds)
+            # No part may take all the time from those after it, unless it was asked for by name.
+            share = in_all if options.parts else max(in_all / 3, FIRST_PART_SECONDS if part == "first" else 0)
+            seconds = min(deadline - time.monotonic(), share)
+            claims_memory = part in ("first", "memory", "speed")  # JAX takes its share once in a process
+            jobs = jobs[:1] if options.smoke else jobs
+            failed += run_jobs(jobs, options.out, _processes(gigabytes), seconds, reuse_processes=not claims_memory)
     print(f"Failed or out of time: {'; '.join(failed)}" if failed else "Every job passed.")
     return 1 if failed else 0
 

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 from models import SMALL, Config, random_prompts, shrunk, write_folder
-from workers import Job, allocate_as_users_do
+from workers import Job, allocate_as_users_do, turn
 
 from pallasite import LLM, BeamSearchParams, SamplingParams
 from pallasite.cli import app
@@ -25,11 +25,18 @@ TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
 Judge = Callable[[list[int]], np.ndarray]  # for each token after the first: its logprob, and the likeliest one's
 
 
-def engine_jobs(with_transformers: bool) -> Iterator[Job]:
+def transformers_jobs() -> Iterator[Job]:
+    for dtype in reversed(TOLERANCES):
+        yield f"engine {dtype} against transformers", partial(_beside_timings, _against_transformers, dtype)
+
+
+def _beside_timings(job: Callable[..., Any], *arguments: Any) -> Any:
+    with turn(alone=False):
+        return job(*arguments)
+
+
+def engine_jobs() -> Iterator[Job]:
     yield "engine sampling", _sampling
-    if with_transformers:
-        for dtype in TOLERANCES:
-            yield f"engine {dtype} against transformers", partial(_against_transformers, dtype)
     variants = [{"quantization": format} for format in ("int8", "fp8", "int4")]
     for options in [*variants, {"kv_cache_dtype": "int8"}, {"kv_cache_dtype": "fp8"}]:
         yield f"engine {options} against plain XLA", partial(_against_xla, SMALL, options)
@@ -101,7 +108,7 @@ def _against_xla(config: Config, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _sampling() -> str:
-    """Asking for logprobs takes a GPU to another sampler, which must choose the same tokens."""
+    """Each of a GPU's samplers. Asking for logprobs must change no token."""
     llm = _llm(write_folder(SMALL), dtype="float32")
     greedy, base = _tokens(llm, GREEDY), replace(GREEDY, temperature=0.8, seed=1)
     for change in ({}, {"top_k": 5}, {"top_p": 0.3}, {"top_k": 20, "top_p": 0.5, "min_p": 0.1}):
@@ -112,6 +119,7 @@ def _sampling() -> str:
         assert max(ranks) <= change.get("top_k", np.inf), change
     assert _tokens(llm, replace(base, top_k=1)) == _tokens(llm, replace(base, top_p=0)) == greedy
     assert _tokens(llm, replace(base, logit_bias={7: 100})) == [[7] * 24] * 3
+    assert _tokens(llm, replace(base, allowed_token_ids=[9])) == [[9] * 24] * 3
     for prompt, tokens in zip(PROMPTS, _tokens(llm, replace(GREEDY, repetition_penalty=1e3)), strict=True):
         assert len(set(tokens) - set(prompt["prompt_token_ids"])) == len(tokens)
     return repr(llm)

@@ -1,24 +1,29 @@
 """Time per token, bandwidth utilization and prefill rate, through `LLM.generate`, as jobs."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 from models import Config, blueprint_of, bytes_read, random_prompts, write_folder
 from workers import Job, allocate_as_users_do, turn
 
 from pallasite import LLM, SamplingParams
+from pallasite.model.ops.gpu.plain import PlainGpuOps
 from pallasite.plan.hardware import card_of_kind
+from pallasite.runtime.execution.model_runner import ModelRunner, Step
 from pallasite.runtime.execution.program_keys import Forward, Sample
 
 BYTES_A_WEIGHT = {None: 2, "int8": 1, "fp8": 1, "int4": 0.65}
+T4_FORMATS = (None, "int8", "int4")
+MOST_OF_THE_CARD = 0.85  # the rest is for CUDA's contexts, and for the comparisons with transformers
 SPARE_GIGABYTES = 7.5  # for the pool and the working space
 SAMPLERS: dict[str, dict[str, Any]] = {
-    "temperature": {"temperature": 0.8},
-    "top_p": {"temperature": 0.8, "top_p": 0.9, "top_k": 50},
-    "logprobs": {"temperature": 0.8, "logprobs": 5, "presence_penalty": 0.5},
+    "logprobs": {"temperature": 0.8, "logprobs": 5},
+    "top_p_and_penalty": {"temperature": 0.8, "top_p": 0.9, "top_k": 50, "presence_penalty": 0.5},
 }
 Generate = Callable[[int, int, int], Any]  # given the batch size, the prompts' length and the tokens to generate
 
@@ -29,32 +34,33 @@ class Workload(NamedTuple):
     few: int = 16
     many: int = 80
     prefill: int = 2048
-    samplers: tuple[tuple[str, dict[str, Any]], ...] = tuple(SAMPLERS.items())
 
     def prompt_for(self, batch: int) -> int:
         """A batch's prompts fit in one step, so that its requests decode together and few buckets need compiling."""
         return min(self.prompt, self.prefill // batch)
 
 
-def speed_waves(config: Config, gigabytes: float, with_transformers: bool, smoke: bool) -> Iterator[list[Job]]:
+TINY_WORKLOAD = Workload((1,), 4, 2, 10, 8)
+
+
+def speed_waves(config: Config, work: Workload, gigabytes: float) -> Iterator[list[Job]]:
     """As many engines at once as fit on the card, since they take far longer to compile than to time."""
-    work = Workload((1,), 4, 2, 10, 8) if smoke else Workload()
     model = blueprint_of(config).config
     billions = (
         (len(model.layers) * (3 * model.mlp_width + 2.5 * model.width) + 2 * model.vocab_size) * model.width / 1e9
     )
-    wave: list[Job] = []
-    taken = 0.0
-    for format, kernels in [*((format, "auto") for format in BYTES_A_WEIGHT), (None, "xla")][: 1 if smoke else None]:
-        share = min((billions * BYTES_A_WEIGHT[format] + SPARE_GIGABYTES) / gigabytes, 0.9)
-        if taken + share > 0.9:
-            yield wave
-            wave, taken = [], 0.0
-        options = {"quantization": format, "kernels": kernels, "gpu_memory_utilization": share}
-        wave.append((f"speed {format or '16-bit'} {kernels}", partial(engine_speed, config, work, options)))
-        taken += share
-    peers = [("speed transformers", partial(_transformers_speed, config, work))] if with_transformers else []
-    yield from [wave + peers] if taken < 0.45 else filter(None, [wave, peers])
+    for label, time_it, formats in [("", engine_speed, BYTES_A_WEIGHT), (" as on a T4", _t4_speed, T4_FORMATS)]:
+        wave: list[Job] = []
+        taken = 0.0
+        for format in formats:
+            share = min((billions * BYTES_A_WEIGHT[format] + SPARE_GIGABYTES) / gigabytes, MOST_OF_THE_CARD)
+            if taken + share > MOST_OF_THE_CARD:
+                yield wave
+                wave, taken = [], 0.0
+            options = {"quantization": format, "gpu_memory_utilization": share}
+            wave.append((f"speed {format or '16-bit'}{label}", partial(time_it, config, work, options)))
+            taken += share
+        yield wave
 
 
 def start_engine(config: Config, work: Workload, options: dict[str, Any]) -> tuple[LLM, dict[str, Any]]:
@@ -80,12 +86,38 @@ def engine_speed(config: Config, work: Workload, options: dict[str, Any]) -> dic
     llm, report = start_engine(config, work, options)
     with turn(alone=True):
         report |= _rates(partial(generate_with, llm), work)
-        for name, settings in work.samplers if options["quantization"] is None and options["kernels"] == "auto" else ():
-            report[f"batch_1_{name}_ms"] = token_milliseconds(partial(generate_with, llm, **settings), 1, work)
+        report["batch_1_host_ms"] = _host_milliseconds(partial(generate_with, llm), work)
+        for name, settings in SAMPLERS.items() if options["quantization"] is None else ():
+            generate = partial(generate_with, llm, **settings)
+            report[f"batch_1_{name}_ms"] = token_milliseconds(generate, 1, work)
+            report[f"batch_1_{name}_host_ms"] = _host_milliseconds(generate, work)
     report["weights_gb_per_s"] = rate = round(bytes_read(llm._engine.model) / report["batch_1_ms"] / 1e6)
     if card := card_of_kind(jax.devices()[0].device_kind):
         report["bandwidth_utilization"] = round(rate / card.gigabytes_per_second, 3)
     return report
+
+
+def _t4_speed(config: Config, work: Workload, options: dict[str, Any]) -> dict[str, Any]:
+    """On a newer card: neither our kernels nor XLA's own Triton products."""
+    os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_gpu_enable_triton_gemm=false"
+    with mock.patch("pallasite.model.checkpoints.loading.choose_ops", return_value=(PlainGpuOps("float16"), [])):
+        return engine_speed(config, work, options | {"dtype": "float16"})
+
+
+def _host_milliseconds(generate: Generate, work: Workload) -> float:
+    """Of a token's time, the part that the host does not spend waiting for results. If that is all, it is not ahead."""
+    collect, waits = ModelRunner.collect, []
+
+    def timed_collect(runner: ModelRunner, step: Step) -> Any:
+        start = time.perf_counter()
+        jax.block_until_ready([result.array for result in step.results])
+        waits.append(time.perf_counter() - start)
+        return collect(runner, step)
+
+    with mock.patch.object(ModelRunner, "collect", timed_collect):
+        start = time.perf_counter()
+        generate(1, work.prompt_for(1), work.many)
+        return round((time.perf_counter() - start - sum(waits)) / work.many * 1e3, 3)
 
 
 def token_milliseconds(generate: Generate, batch: int, work: Workload) -> float:
@@ -109,19 +141,19 @@ def _seconds(function: Callable[[], Any]) -> float:
     return min(times)
 
 
-def _transformers_speed(config: Config, work: Workload) -> dict[str, Any]:
+def transformers_speed(config: Config, work: Workload, device: str) -> dict[str, Any]:
     """Its `generate` as it comes: not compiled, and with a growing cache."""
     with turn(alone=False):
         import torch
         import transformers
 
         settings = transformers.AutoConfig.from_pretrained(write_folder(config, tokenizer=False))
-        with torch.device("cuda"):
+        with torch.device(device):
             model = transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.bfloat16).eval()
         torch.backends.cuda.enable_cudnn_sdp(False)  # it would build a plan for every new length
 
     def generate(batch: int, prompt: int, tokens: int) -> None:
-        ids = torch.randint(3, 2000, (batch, prompt), device="cuda")
+        ids = torch.randint(3, 2000, (batch, prompt), device=device)
         model.generate(ids, do_sample=False, min_new_tokens=tokens, max_new_tokens=tokens, pad_token_id=0).cpu()
 
     with turn(alone=True):

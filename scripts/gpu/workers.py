@@ -30,7 +30,7 @@ def allocate_as_users_do() -> None:
     os.environ.pop("XLA_PYTHON_CLIENT_PREALLOCATE", None)
 
 
-def run_jobs(jobs: Sequence[Job], results: Path, processes: int, seconds: float) -> list[str]:
+def run_jobs(jobs: Sequence[Job], results: Path, processes: int, seconds: float, reuse_processes: bool) -> list[str]:
     """Print a line, and append it to `results`, as each job ends. Returns the jobs that did not pass in time."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     context, deadline = multiprocessing.get_context("spawn"), time.monotonic() + seconds
@@ -39,7 +39,7 @@ def run_jobs(jobs: Sequence[Job], results: Path, processes: int, seconds: float)
     while time.monotonic() < deadline and (workers or taken.value < len(jobs)):
         workers = [worker for worker in workers if worker.is_alive()]
         if len(workers) < min(processes, len(jobs)) and taken.value < len(jobs):
-            workers.append(context.Process(target=_work, args=(jobs, taken, passed, results)))
+            workers.append(context.Process(target=_work, args=(jobs, taken, passed, results, reuse_processes)))
             workers[-1].start()
         time.sleep(0.05)
     for worker in workers:
@@ -48,7 +48,7 @@ def run_jobs(jobs: Sequence[Job], results: Path, processes: int, seconds: float)
     return [label for (label, _), ok in zip(jobs, passed.get_obj(), strict=True) if not ok]
 
 
-def _work(jobs: Sequence[Job], taken: Any, passed: Any, results: Path) -> None:
+def _work(jobs: Sequence[Job], taken: Any, passed: Any, results: Path, takes_more: bool) -> None:
     while (index := _count(taken)) < len(jobs):
         (label, function), start = jobs[index], time.monotonic()
         try:
@@ -62,6 +62,8 @@ def _work(jobs: Sequence[Job], taken: Any, passed: Any, results: Path) -> None:
         print(line, flush=True)
         if "CUDA_ERROR" in outcome.get("error", ""):  # a fault poisons the process
             os._exit(1)
+        if not takes_more:
+            return
 
 
 def _count(counter: Any) -> int:
