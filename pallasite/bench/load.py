@@ -24,7 +24,7 @@ class Trace:
     error: str | None = None
 
 
-class Target(Protocol):
+class LoadTarget(Protocol):
     def now(self) -> float: ...
 
     def prepare(self, jobs: Sequence[Job]) -> list[Any]:
@@ -59,7 +59,7 @@ class Batching:
 
 
 def run_load(
-    target: Target,
+    target: LoadTarget,
     requests: Sequence[Any],
     arrivals: Sequence[float],
     batching: Batching,

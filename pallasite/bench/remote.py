@@ -24,7 +24,7 @@ WORDS = ("the", "and", "for", "you", "not", "are", "all", "new", "was", "can", "
 PROBE_WORDS = (8, 40)
 
 
-class Call(NamedTuple):
+class HttpCall(NamedTuple):
     path: str
     body: dict[str, Any]
     input_tokens: int  # a guess, for a server that reports no usage
@@ -75,7 +75,7 @@ class UrlTarget:
     def now(self) -> float:
         return time.perf_counter()
 
-    def prepare(self, jobs: Sequence[Job]) -> list[Call]:
+    def prepare(self, jobs: Sequence[Job]) -> list[HttpCall]:
         """A server's cache cannot be emptied, so random prompts are drawn anew, and others get this run's own start."""
         tag = self._draws.choices(range(10), k=6)
         return [self._call(job, tag) for job in jobs]
@@ -104,7 +104,7 @@ class UrlTarget:
         self.start([Trace(self._call(drawn_job(words, 2), [], path))])
         return self.wait(math.inf)[0]
 
-    def _call(self, job: Job, tag: list[int], path: str | None = None) -> Call:
+    def _call(self, job: Job, tag: list[int], path: str | None = None) -> HttpCall:
         opening, path, guess = "".join(map(str, tag)) + " ", path or self._path_for_text, 0
         prompt: Any
         match job.prompt:
@@ -121,7 +121,7 @@ class UrlTarget:
             prompt = [{"role": "user", "content": prompt}]
         settings = {key: value for key, value in job.settings.items() if key != "ignore_eos" or self._takes_ignore_eos}
         body = {"model": self.model, "messages" if path == CHAT else "prompt": prompt, **settings}
-        return Call(path, body | {"stream": True, "stream_options": {"include_usage": True}}, guess)
+        return HttpCall(path, body | {"stream": True, "stream_options": {"include_usage": True}}, guess)
 
     def _send(self, trace: Trace, ended: queue.SimpleQueue[Trace], cancelled: threading.Event) -> None:
         try:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from pallasite.bench import metrics
-from pallasite.bench.load import Batching, Target, run_load
+from pallasite.bench.load import Batching, LoadTarget, run_load
 from pallasite.bench.settings import MAX_WAIT, OPEN_LOOP_BATCH, OPEN_LOOP_REQUESTS, BenchSettings
 from pallasite.bench.workloads import Workload, poisson_arrivals
 from pallasite.model.errors import RequestError
@@ -23,7 +23,7 @@ Run = dict[str, Any]
 
 @dataclass
 class Series:
-    target: Target
+    target: LoadTarget
     settings: BenchSettings
     seed: int = 0
     devices: int = 1

@@ -15,7 +15,7 @@ from pallasite.model.loaded import Model
 from pallasite.model.ops.cards import cuda_capability
 from pallasite.model.ops.choice import choose_ops
 from pallasite.plan.footprint import Footprint
-from pallasite.plan.hardware import Card, Link, card_of_kind
+from pallasite.plan.hardware import Card, Interconnect, card_of_kind
 from pallasite.plan.peaks import peaks_of
 from pallasite.plan.roofline import Peaks, Work
 from pallasite.runtime.cache.state_manager import max_running_sequences
@@ -76,7 +76,7 @@ class Deployment:
         return peaks_of(self.device, self.whole)
 
     @property
-    def link(self) -> Link | None:
+    def link(self) -> Interconnect | None:
         card = self.card or card_of_kind(self.device.device_kind)
         return card.link if card else None
 

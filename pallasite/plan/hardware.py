@@ -4,14 +4,17 @@ import re
 from typing import NamedTuple
 
 from pallasite.model.errors import OptionError
-from pallasite.plan.roofline import Link, Peaks
+from pallasite.plan.roofline import Interconnect, Peaks
 from pallasite.runtime.config.declared import real
 
 LOCAL = "local"
 PRICE = real(0, 1e9, above=True)  # of one device for an hour, in any currency
 # The hops' latencies are those of NCCL's tuning model.
-PCIE_3, PCIE_4, PCIE_5 = Link("PCIe 3", 16e9, 1e-6), Link("PCIe 4", 32e9, 1e-6), Link("PCIe 5", 64e9, 1e-6)
-NVLINK_3, NVLINK_4 = Link("NVLink 3", 300e9, 0.6e-6), Link("NVLink 4", 450e9, 0.6e-6)
+PCIE_3 = Interconnect("PCIe 3", 16e9, 1e-6)
+PCIE_4 = Interconnect("PCIe 4", 32e9, 1e-6)
+PCIE_5 = Interconnect("PCIe 5", 64e9, 1e-6)
+NVLINK_3 = Interconnect("NVLink 3", 300e9, 0.6e-6)
+NVLINK_4 = Interconnect("NVLink 4", 450e9, 0.6e-6)
 
 
 class Card(NamedTuple):
@@ -24,7 +27,7 @@ class Card(NamedTuple):
     gigabytes_per_second: float
     half_teraflops: float  # on the tensor cores, which take quantized weights widened to 16 bits
     float32_teraflops: float
-    link: Link
+    link: Interconnect
     platform: str = "gpu"
 
     def peaks(self, activations: str) -> Peaks:

@@ -42,7 +42,7 @@ class Peaks:
         return work.flops / seconds / self.flops_per_second
 
 
-class Link(NamedTuple):
+class Interconnect(NamedTuple):
     """What joins the devices of one host."""
 
     name: str

@@ -16,7 +16,7 @@ from pallasite.cli import app
 from pallasite.model.known_sizes import CONFIGS
 from pallasite.plan.deployment import Deployment
 from pallasite.plan.hardware import CARDS
-from pallasite.plan.roofline import Link, Peaks, Work, cost_per_million
+from pallasite.plan.roofline import Interconnect, Peaks, Work, cost_per_million
 from pallasite.plan.sources import found
 from pallasite.runtime.config.options import EngineOptions
 
@@ -151,7 +151,7 @@ def test_tensor_parallelism_halves_the_reading_and_adds_two_all_reduces_a_layer(
     seconds, talking = two.decode_seconds(16, 1024)
     assert talking == pytest.approx(160 * (6.6e-6 + 2 * 0.6e-6 + 16 * 8192 * 4 / 450e9))
     assert seconds - talking == pytest.approx(one.decode_seconds(16, 1024)[0] / 2, rel=1e-3)
-    assert Link("", 1e9, 0).all_reduce_seconds(4e9, 4) == pytest.approx(6, rel=1e-4)
+    assert Interconnect("", 1e9, 0).all_reduce_seconds(4e9, 4) == pytest.approx(6, rel=1e-4)
 
 
 def test_kv_heads_are_repeated_on_more_devices_than_there_are_heads():
