@@ -47,8 +47,8 @@ class Loop:
             feature.before_planning()
         # With nothing queued, no sequence gains by resting while the others fill the pipeline's stages.
         plan = self.scheduler.plan(pipelined=not drains_the_queue)
-        step = Step(plan)
         features = [feature for feature in self.features if feature.takes_part_in(plan)]
+        step = Step(plan, is_plain=not features)
 
         for feature in features:
             feature.before_forward(step)
@@ -62,7 +62,7 @@ class Loop:
         self.runner.sample(step)
 
         self.queued.append(QueuedStep(step, features))
-        waits = any(feature.waits_after_sampling(plan) for feature in features)
+        waits = any(feature.waits_after_sampling(plan) for feature in features) or self.runner.compiles_after(step)
         return updates + self._collect(leave_queued=0 if waits else self._steps_ahead)
 
     def finish(self, sequences: Set[Sequence]) -> None:

@@ -9,6 +9,8 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from pallasite.runtime.execution.decode import DecodeCall
+from pallasite.runtime.execution.program_keys import Decode
 from pallasite.runtime.execution.programs import Programs
 from pallasite.runtime.execution.sample import LogitsProcessor
 from pallasite.runtime.execution.slots import pack_slot, slot_of
@@ -40,6 +42,7 @@ class Step:
     """A plan on its way through the devices."""
 
     plan: StepPlan
+    is_plain: bool = False  # no feature takes part, so nothing comes between `forward` and `sample`
     # Features fill these in.
     taps: Taps | None = None
     masks: UInt32[np.ndarray, "logits words"] | None = None
@@ -47,6 +50,7 @@ class Step:
     # The runner fills these in, while the devices are still computing them.
     hidden_states: Float[Array, "kept tokens width"] | None = None
     results: list[QueuedResults] = field(default_factory=list)
+    decode_call: DecodeCall | None = None  # which then has its one result
 
 
 class ModelRunner:
@@ -57,6 +61,7 @@ class ModelRunner:
         self.worker = Worker(programs)
         self.name = name  # tells the other hosts which of their workers is meant
         self._hosts = hosts
+        self._has_decode_program = hosts.alone and programs.decode_library is not None
 
     def warm_up(self) -> None:
         """Compile every bucket, and run each once on an empty batch."""
@@ -79,6 +84,13 @@ class ModelRunner:
     def token_bucket(self, plan: StepPlan) -> int:
         return _bucket_for(plan.num_tokens, self.programs.token_buckets)
 
+    def compiles_after(self, step: Step) -> bool:
+        """Whether the next step is likely to compile `Decode`, for which this one's token should not wait."""
+        if not self._has_decode_program or self.worker.has_compiled(Decode()) or len(step.plan.chunks) != 1:
+            return False
+        sequence = step.plan.chunks[0].sequence
+        return step.is_plain and sequence.is_decoding and sequence.num_tokens < sequence.max_length
+
     def forward(self, step: Step) -> None:
         """Queue the plan's tokens through the layers."""
         plan, geometry = step.plan, self.programs.geometry
@@ -91,7 +103,9 @@ class ModelRunner:
         if not plan.chunks:
             return
         packed = pack_step(plan, self.token_bucket(plan), geometry)
-        if step.taps is None:
+        if step.is_plain and plan.num_tokens == plan.num_logits == 1 and self._has_decode_program:
+            step.decode_call = self.worker.decode(packed)
+        elif step.taps is None:
             self._on_every_host(Worker.forward, packed)
         else:
             tables, num_kept_rows = step.taps
@@ -99,6 +113,8 @@ class ModelRunner:
 
     def sample(self, step: Step) -> None:
         """Queue the head and the sampler, in as many turns as the rows need."""
+        if step.decode_call:
+            return
         buckets, level = self.programs.row_buckets, self._sampler_level(step)
         for start in range(0, step.plan.num_logits, buckets[-1]):
             num_live_rows = min(step.plan.num_logits - start, buckets[-1])
@@ -113,6 +129,8 @@ class ModelRunner:
 
     def collect(self, step: Step) -> list[SampledToken]:
         """Wait for a step, and return a token for each of its logits rows."""
+        if step.decode_call:
+            return read_results(step.decode_call.next_results())
         tokens = []
         for array, num_live_rows in step.results:
             tokens += read_results(np.asarray(array)[:num_live_rows])

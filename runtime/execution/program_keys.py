@@ -35,6 +35,11 @@ class Sample:
 
 
 @dataclass(frozen=True)
+class Decode:
+    """`Forward(1)` and `Sample(1)` in a loop."""
+
+
+@dataclass(frozen=True)
 class Head:
     num_rows: int
 
@@ -45,4 +50,4 @@ class ProcessLogits:
     processor: LogitsProcessor
 
 
-ProgramKey = WriteSlot | CopyPage | Forward | Sample | Head | ProcessLogits
+ProgramKey = WriteSlot | CopyPage | Forward | Sample | Decode | Head | ProcessLogits

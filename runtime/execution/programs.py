@@ -11,12 +11,16 @@ from jax.sharding import PartitionSpec
 from jax.stages import Lowered
 from jaxtyping import UInt32
 
+from pallasite.cpu_kernels.library import Library
 from pallasite.model.loaded import Model
+from pallasite.model.ops.cpu.ops import CpuOps
 from pallasite.runtime.cache.geometry import CacheGeometry
+from pallasite.runtime.execution import decode
 from pallasite.runtime.execution.forward import Carry, ForwardPass, ForwardResult, ForwardState, copy_page
 from pallasite.runtime.execution.pending_rows import PendingRows
 from pallasite.runtime.execution.program_keys import (
     CopyPage,
+    Decode,
     Forward,
     Head,
     ProcessLogits,
@@ -87,12 +91,22 @@ class Programs:
         """A CPU branches for free, so one sampler serves it."""
         return [SamplerLevel.FULL] if self.on_cpu else list(SamplerLevel)
 
+    @functools.cached_property
+    def decode_library(self) -> Library | None:
+        """The kernels that feed the `Decode` program, if this model has one."""
+        ops, stages = self.model.ops, self.model.stages
+        has_one_device = len(stages) == len(stages[0].devices) == 1
+        is_deep = len(self.model.config.layers) >= decode.MIN_LAYERS
+        return ops.library if isinstance(ops, CpuOps) and has_one_device and is_deep else None
+
     def usual_keys(self, stage: int) -> list[ProgramKey]:
         """All that a stage runs for requests without experiments."""
         keys: list[ProgramKey] = [Forward(num_tokens, stage) for num_tokens in self.token_buckets]
         keys += [WriteSlot(stage), CopyPage(stage)]
         if stage == self.last_stage:
             keys += [Sample(num_rows, level) for num_rows in self.row_buckets for level in self.sampler_levels]
+        if self.decode_library:
+            keys.append(Decode())
         return keys
 
     def weights(self, stage: int) -> list[Any]:
@@ -133,6 +147,8 @@ class Programs:
                 return self._lower_forward(key)
             case Sample():
                 return self._lower_sample(key)
+            case Decode():
+                return self._lower_decode()
             case Head(num_rows):
                 head = self._sample_pass(Sample(num_rows)).head
                 return self._lower(head, self.last_stage, split=[self.head_weights()], whole=[self._pending_shapes])
@@ -148,10 +164,9 @@ class Programs:
         if key.num_kept_rows:
             max_sequences = min(key.num_tokens, self.capacity.num_slots)
             taps = TapTables.blank(self.model.config, max_sequences, key.num_tokens, key.num_steering_vectors)
-        structure = jax.tree.structure(self.model.stages[key.stage].decoder)
         specs: Any = {"pool": SPLIT, "state": WHOLE, "carry": WHOLE}
         return self._lower(
-            ForwardPass(structure, self.model.ops, key.num_kept_rows).forward,
+            self._forward_pass(key).forward,
             key.stage,
             split=[self.weights(key.stage), self._pool_shapes(key.stage)],
             whole=[state, carry, pack_step(StepPlan(), key.num_tokens, self.geometry), taps],
@@ -170,10 +185,27 @@ class Programs:
             donated=[1],  # the token ids
         )
 
+    def _lower_decode(self) -> Lowered:
+        assert self.decode_library
+        slots, packed = self._slot_shapes, pack_step(StepPlan(), 1, self.geometry)
+        state = ForwardState(slots.token_ids, slots.page_tables, self._pending_shapes)
+        forward, sample = self._forward_pass(Forward(1)).forward, self._sample_pass(Sample(1)).sample
+        return self._lower(
+            decode.DecodePass(forward, sample, self.decode_library).decode,
+            stage=0,
+            split=[self.weights(0), self.head_weights(), self._pool_shapes(0)],
+            whole=[state, slots.sampler_rows, self.open_masks(1), packed, np.zeros(2, np.uint32)],
+            donated=[2, 3],  # the pool and the state
+        )
+
     def _lower_process_logits(self, key: ProcessLogits) -> Lowered:
         logits, is_processed = self._logits_shapes(key.num_rows), np.zeros(key.num_rows, bool)
         whole = [logits, self._slot_shapes.token_ids, self._pending_shapes, is_processed]
         return self._lower(functools.partial(process_logits, key.processor), self.last_stage, whole=whole)
+
+    def _forward_pass(self, key: Forward) -> ForwardPass:
+        structure = jax.tree.structure(self.model.stages[key.stage].decoder)
+        return ForwardPass(structure, self.model.ops, key.num_kept_rows)
 
     def _sample_pass(self, key: Sample) -> SamplePass:
         structure = jax.tree.structure(self.model.stages[-1].decoder.without_layers())

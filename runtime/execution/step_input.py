@@ -59,12 +59,8 @@ def pack_step(plan: StepPlan, bucket: int, geometry: CacheGeometry) -> Int[np.nd
         token_pages=[PADDING] * len(geometry.windows),
         state_slots=[NO_SLOT] * len(values.state_slots),
     )
-    rows = list(zip(_in_row_order(values), _in_row_order(padding), strict=True))
-    packed = np.empty((len(rows), bucket + 1), np.int32)
-    for row, (entries, filler) in zip(packed, rows, strict=True):
-        row[: len(entries)] = entries
-        row[len(entries) :] = filler
-    return packed
+    rows = zip(_in_row_order(values), _in_row_order(padding), strict=True)
+    return np.array([entries + [filler] * (bucket + 1 - len(entries)) for entries, filler in rows], np.int32)
 
 
 def unpack_step(packed: Int[Array, "rows bucket+1"], has_state: bool) -> StepInput:

@@ -11,13 +11,16 @@ import numpy as np
 from jax.stages import Compiled
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from pallasite.cpu_kernels.calls.feed import Address
 from pallasite.cpu_kernels.machine import usable_cores
 from pallasite.model.loaded import Model
 from pallasite.model.ops.attention_types import KVPages
+from pallasite.runtime.execution.decode import DecodeCall, DecodeResult
 from pallasite.runtime.execution.forward import Carry, ForwardResult, ForwardState
 from pallasite.runtime.execution.pending_rows import PendingRows
 from pallasite.runtime.execution.program_keys import (
     CopyPage,
+    Decode,
     Forward,
     Head,
     ProcessLogits,
@@ -45,6 +48,11 @@ class StageState:
     slots: SlotTables
     pending: PendingRows | None  # only the last stage has them
 
+    def advance(self, pool: list[KVPages], after: ForwardState) -> None:
+        self.pool = pool
+        self.slots = self.slots._replace(token_ids=after.token_ids, page_tables=after.page_tables)
+        self.pending = after.pending
+
 
 class Worker:
     """Every host makes the same calls with the same host arrays. The calls only queue work on the devices."""
@@ -58,8 +66,10 @@ class Worker:
         self._compiled: dict[ProgramKey, Compiled] = {}
         self._compiled_processor = functools.lru_cache(MAX_COMPILED_PROCESSORS)(lambda k: programs.lower(k).compile())
         self._open_masks: dict[int, jax.Array] = {}
+        self._decoding: DecodeCall | None = None  # the last call, unless other work has been queued behind it
 
     def use_weights(self, model: Model) -> None:
+        self._decoding = None
         self.programs.model = model
         for stage, state in self.stages.items():
             state.weights = self.programs.weights(stage)
@@ -73,6 +83,9 @@ class Worker:
         with ThreadPoolExecutor(usable_cores()) as threads:
             jobs = {key: threads.submit(self.programs.lower(key).compile) for key in keys if key not in self._compiled}
         self._compiled |= {key: job.result() for key, job in jobs.items()}
+
+    def has_compiled(self, key: ProgramKey) -> bool:
+        return key in self._compiled
 
     def write_slot(self, packed: Int[np.ndarray, "words"]) -> None:
         for stage, state in self.stages.items():
@@ -122,6 +135,22 @@ class Worker:
         sampled.results.copy_to_host_async()
         return sampled.results
 
+    def decode(self, packed: Int[np.ndarray, "rows 2"]) -> DecodeCall:
+        """`forward` and `sample` for one token. The step joins the program of the step before, if that still runs."""
+        if self._decoding is None or not self._decoding.add_step(packed):
+            assert self.programs.decode_library
+            self._decoding = DecodeCall(self.programs.decode_library, functools.partial(self._call_decode, packed))
+        return self._decoding
+
+    def _call_decode(self, packed: np.ndarray, feed: Address) -> Bool[Array, ""]:
+        state, masks = self.stages[0], self._open_masks_on_device(1)
+        before = ForwardState(state.slots.token_ids, state.slots.page_tables, state.pending)
+        result: DecodeResult = self._program(Decode())(
+            state.weights, self._head_weights, state.pool, before, state.slots.sampler_rows, masks, packed, feed
+        )
+        state.advance(result.pool, result.state)
+        return result.goes_on
+
     def _new_state(self, stage: int) -> StageState:
         programs = self.programs
         replicate = programs.model.stages[stage].devices.replicate
@@ -133,9 +162,7 @@ class Worker:
     ) -> Carry:
         before = ForwardState(state.slots.token_ids, state.slots.page_tables, state.pending)
         result: ForwardResult = self._program(key)(state.weights, state.pool, before, carry, packed, taps)
-        state.pool = result.pool
-        state.slots = state.slots._replace(token_ids=result.state.token_ids, page_tables=result.state.page_tables)
-        state.pending = result.state.pending
+        state.advance(result.pool, result.state)
         return result.carry
 
     def _hand_over(self, carry: Carry, to: Forward) -> Carry:
@@ -159,6 +186,8 @@ class Worker:
         return self._open_masks[num_rows]
 
     def _program(self, key: ProgramKey) -> Any:
+        """The caller queues it, so a later step must not overtake it by joining an earlier `Decode`."""
+        self._decoding = None
         if (program := self._compiled.get(key)) is None:
             program = self._compiled[key] = self.programs.lower(key).compile()
         return program

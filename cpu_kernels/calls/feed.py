@@ -1,0 +1,62 @@
+"""Both sides of feed.h."""
+
+import ctypes
+import functools
+import weakref
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Bool, Int32, UInt32
+
+from pallasite.cpu_kernels.library import Library, _open
+
+Address = UInt32[Any, "2"]  # JAX has no 64-bit integers by default
+
+
+class Feed:
+    """The host's side. Its address serves one call of one program, whose inputs and results have fixed shapes."""
+
+    def __init__(self, library: Library, result_shape: tuple[int, ...]) -> None:
+        self._functions = _declared(library)
+        self._pointer = self._functions.pallasite_new_feed()
+        self._result_shape = result_shape
+        # At exit, a thread may still be waiting on it.
+        weakref.finalize(self, self._functions.pallasite_release_feed, self._pointer).atexit = False
+
+    @property
+    def address(self) -> Address:
+        return np.array([self._pointer], np.uint64).view(np.uint32)
+
+    def offer(self, step_input: Int32[np.ndarray, "*shape"]) -> bool:
+        """Returns False if the program has already ended."""
+        return bool(self._functions.pallasite_offer(self._pointer, step_input.tobytes(), step_input.size))
+
+    def take_result(self, milliseconds: int) -> Int32[np.ndarray, "*shape"] | None:
+        """The oldest that has not been taken, unless it takes longer than that to come."""
+        result = np.empty(self._result_shape, np.int32)
+        has_come = self._functions.pallasite_take_result(self._pointer, result.ctypes.data, milliseconds)
+        return result if has_come else None
+
+
+def exchange(
+    library: Library, address: Address, result: Int32[Array, "*result"], input_shape: tuple[int, ...]
+) -> tuple[Bool[Array, ""], Int32[Array, "*input"]]:
+    """The program's side: whether there is another step, and its input. Once there is none, the address is void."""
+    _declared(library)
+    results = [jax.ShapeDtypeStruct((), bool), jax.ShapeDtypeStruct(input_shape, np.int32)]
+    goes_on, next_input = jax.ffi.ffi_call(library.target("exchange"), results)(address, result)
+    return goes_on, next_input
+
+
+@functools.cache
+def _declared(library: Library) -> ctypes.CDLL:
+    functions = _open(library.instruction_set)
+    jax.ffi.register_ffi_target(library.target("exchange"), jax.ffi.pycapsule(functions.pallasite_exchange), "cpu")
+    functions.pallasite_new_feed.restype = ctypes.c_void_p
+    functions.pallasite_release_feed.argtypes = [ctypes.c_void_p]
+    functions.pallasite_release_feed.restype = None
+    for function in (functions.pallasite_offer, functions.pallasite_take_result):
+        function.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64]
+        function.restype = ctypes.c_bool
+    return functions

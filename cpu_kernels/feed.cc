@@ -1,0 +1,43 @@
+#include "feed.h"
+
+#include <algorithm>
+
+namespace pallasite {
+namespace {
+
+bool move_first(std::deque<std::vector<int32_t>>& queue, int32_t* to) {
+  if (queue.empty()) return false;
+  std::copy(queue.front().begin(), queue.front().end(), to);
+  queue.pop_front();
+  return true;
+}
+
+}  // namespace
+
+bool Feed::offer(const int32_t* input, int64_t size) {
+  std::lock_guard lock(mutex_);
+  if (!has_ended_) inputs_.emplace_back(input, input + size);
+  return !has_ended_;
+}
+
+bool Feed::take_result(int32_t* result, std::chrono::milliseconds patience) {
+  std::unique_lock lock(mutex_);
+  result_came_.wait_for(lock, patience, [this] { return !results_.empty(); });
+  return move_first(results_, result);
+}
+
+bool Feed::exchange(const int32_t* result, int64_t size, int32_t* next_input) {
+  std::unique_lock lock(mutex_);
+  results_.emplace_back(result, result + size);
+  const bool goes_on = move_first(inputs_, next_input);
+  has_ended_ = !goes_on;
+  lock.unlock();
+  result_came_.notify_one();
+  return goes_on;
+}
+
+void Feed::release() {
+  if (--holders_ == 0) delete this;
+}
+
+}  // namespace pallasite

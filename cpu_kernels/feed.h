@@ -1,0 +1,35 @@
+// Lets the host hand further steps to a program that is still running, which costs far less than calling it again.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
+#include <mutex>
+#include <vector>
+
+namespace pallasite {
+
+// The program never waits for the host: if no input is there when a step ends, it ends too.
+class Feed {
+ public:
+  // The host's side. `offer` returns false if the program has ended, and `take_result` if none came in time.
+  bool offer(const int32_t* input, int64_t size);
+  bool take_result(int32_t* result, std::chrono::milliseconds patience);
+
+  // The program's side: leaves a step's result, and takes the next step's input if there is one.
+  bool exchange(const int32_t* result, int64_t size, int32_t* next_input);
+
+  // Each side calls it once, in either order, and the second call frees the feed.
+  void release();
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable result_came_;
+  std::deque<std::vector<int32_t>> inputs_, results_;
+  bool has_ended_ = false;
+  std::atomic<int> holders_{2};
+};
+
+}  // namespace pallasite

@@ -1,0 +1,84 @@
+"""A lone sequence's steps on the CPU kernels, as one program that runs for as long as the host feeds it.
+
+Calling a step's two programs takes JAX over a millisecond, on a core that the kernels need. The host still plans each
+step and gets each token as soon as it is sampled, so nothing is computed or delayed beyond the usual one step ahead.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Int, UInt32
+
+from pallasite.cpu_kernels.calls.feed import Address, Feed, exchange
+from pallasite.cpu_kernels.library import Library
+from pallasite.model.ops.attention_types import KVPages
+from pallasite.runtime.execution.forward import Carry, ForwardResult, ForwardState
+from pallasite.runtime.execution.sample import SampleResult
+from pallasite.runtime.sampling.results import NUM_COLUMNS
+from pallasite.runtime.sampling.rows import SamplerRows
+
+MIN_LAYERS = 12  # with fewer, a call has too few arrays to repay the compiling of one more program
+MAX_STEPS = 32  # of one call, since other threads' JAX programs may have to wait for its end
+PATIENCE_MILLISECONDS = 50  # between looks for Ctrl-C, and for a program that has failed
+
+
+class DecodeResult(NamedTuple):
+    pool: list[KVPages]
+    state: ForwardState
+    goes_on: Bool[Array, ""]  # false by the end; never donated, so the host can ask it whether the program has ended
+
+
+@dataclass(frozen=True)
+class DecodePass:
+    forward: Callable[..., ForwardResult]  # for one token
+    sample: Callable[..., SampleResult]  # for one row
+    library: Library
+
+    def decode(
+        self,
+        weights: Any,
+        head_weights: Any,
+        pool: list[KVPages],
+        state: ForwardState,
+        sampler_rows: SamplerRows,
+        masks: UInt32[Array, "1 words"],
+        first_packed: Int[Array, "rows 2"],
+        feed: Address,
+    ) -> DecodeResult:
+        def step(carried: tuple[DecodeResult, Array]) -> tuple[DecodeResult, Array]:
+            before, packed = carried
+            pool, state, _ = self.forward(weights, before.pool, before.state, Carry(), packed, None)
+            sampled = self.sample(head_weights, state.token_ids, sampler_rows, state.pending, masks, None)
+            goes_on, next_packed = exchange(self.library, feed, sampled.results, packed.shape)
+            return DecodeResult(pool, state._replace(token_ids=sampled.token_ids), goes_on), next_packed
+
+        start = DecodeResult(pool, state, jnp.array(True))
+        return lax.while_loop(lambda carried: carried[0].goes_on, step, (start, first_packed))[0]
+
+
+class DecodeCall:
+    """The host's side of one call of that program."""
+
+    def __init__(self, library: Library, call: Callable[[Address], Bool[Array, ""]]) -> None:
+        self._feed = Feed(library, (1, NUM_COLUMNS))
+        self._goes_on = call(self._feed.address)
+        self._num_steps = 1
+
+    def add_step(self, packed: Int[np.ndarray, "rows 2"]) -> bool:
+        """Returns False if the step needs a new call."""
+        self._num_steps += 1
+        return self._num_steps <= MAX_STEPS and self._feed.offer(packed)
+
+    def next_results(self) -> Int[np.ndarray, "1 columns"]:
+        """Wait for those of the oldest step whose results have not been taken."""
+        has_ended = False
+        while (results := self._feed.take_result(PATIENCE_MILLISECONDS)) is None:
+            if has_ended:
+                self._goes_on.block_until_ready()  # raises the program's error
+                raise RuntimeError("the decoding program ended without a step's results")
+            has_ended = self._goes_on.is_ready()  # type: ignore[attr-defined]
+        return results

@@ -1,0 +1,135 @@
+"""A lone sequence's steps run in one program that the host feeds, and give the bits of the two usual programs."""
+
+from dataclasses import replace
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from fixtures import cases
+from jax import lax
+from tiny import random_prompt
+
+from pallasite import LLM, SamplingParams
+from pallasite.cpu_kernels.calls.feed import Feed, exchange
+from pallasite.llm import engine_of
+from pallasite.runtime.driver import Driver
+from pallasite.runtime.execution import decode
+from pallasite.runtime.execution.program_keys import Decode
+
+SIZES = {"max_num_batched_tokens": 64, "max_num_seqs": 64}  # those of `llm`, whose programs are then in the cache
+SAMPLED = SamplingParams(max_tokens=70, seed=1, ignore_eos=True, logprobs=2, top_p=0.9, frequency_penalty=0.5)
+
+
+def slow_exchange(library, address, result, input_shape):
+    """A tiny model's step would end before the host had planned the next."""
+    never_three = lax.fori_loop(0, 2_000_000, lambda _, x: x * x + 1, result[0, 0])
+    return exchange(library, address, jnp.where(never_three == 3, 0, result), input_shape)
+
+
+def looping_llm(folder):
+    with mock.patch.object(decode, "MIN_LAYERS", 0), mock.patch.object(decode, "exchange", slow_exchange):
+        llm = LLM(folder, **SIZES)
+        worker_of(llm).compile([Decode()])
+    return llm
+
+
+def worker_of(llm):
+    return engine_of(llm)._current_loop().runner.worker
+
+
+@pytest.fixture(scope="module")
+def looping(tiny_folder):
+    return looping_llm(tiny_folder)
+
+
+@pytest.fixture
+def calls():
+    """Of the program."""
+    with mock.patch.object(decode, "Feed", side_effect=Feed) as feeds:
+        yield feeds
+
+
+def outputs(llm, prompts, params=SAMPLED):
+    return [result.outputs for result in llm.generate(prompts, params, use_tqdm=False)]
+
+
+def test_steps_share_calls_and_no_bit_changes(llm, looping, calls):
+    expected = outputs(llm, random_prompt(4))
+    assert calls.call_count == 0
+    assert outputs(looping, random_prompt(4)) == expected
+    assert SAMPLED.max_tokens / decode.MAX_STEPS < calls.call_count < SAMPLED.max_tokens - 1
+
+
+def test_no_step_overtakes_those_of_a_request_that_comes_and_goes(llm, looping):
+    engine, brief = engine_of(looping), replace(SAMPLED, max_tokens=3)
+    lone, driver = engine.make_request(random_prompt(4), SAMPLED), Driver(engine)
+    driver.add([lone])
+    visitors = [engine.make_request(random_prompt(length, length), brief) for length in (1, 9, 2)]
+    for visitor in visitors:
+        for _ in range(12):
+            driver.step()
+        driver.add([visitor])
+    list(driver.steps())
+    assert [lone.output().outputs] == outputs(llm, random_prompt(4))
+    prompts = [{"prompt_token_ids": visitor.prompt_token_ids} for visitor in visitors]
+    assert [visitor.output().outputs for visitor in visitors] == outputs(llm, prompts, brief)
+
+
+def test_a_stop_wastes_one_step_and_a_mask_takes_the_usual_programs(llm, looping, calls):
+    masked = replace(SAMPLED, max_tokens=5, allowed_token_ids=[7, 8])
+    assert outputs(looping, random_prompt(4), masked) == outputs(llm, random_prompt(4), masked)
+    assert calls.call_count == 0
+    [[whole]] = outputs(llm, random_prompt(4))
+    stopping = replace(SAMPLED, stop_token_ids=[whole.token_ids[9]])
+    with mock.patch.object(worker_of(looping), "decode", wraps=worker_of(looping).decode) as steps:
+        [[stopped]] = outputs(looping, random_prompt(4), stopping)
+    assert [[stopped]] == outputs(llm, random_prompt(4), stopping)
+    assert steps.call_count == len(stopped.token_ids)  # the first token came with the prompt
+
+
+def test_a_first_token_does_not_wait_for_the_program_to_compile(looping, calls):
+    engine = engine_of(looping)
+    with mock.patch.dict(worker_of(looping)._compiled), Driver(engine) as driver:
+        del worker_of(looping)._compiled[Decode()]
+        request = engine.make_request(random_prompt(4), SAMPLED)
+        driver.add([request])
+        driver.step()
+    assert (request.num_generated_tokens, calls.call_count) == (1, 0)
+
+
+def test_a_feed_keeps_its_order_and_ends_with_its_program(llm):
+    library = engine_of(llm).model.ops.library
+
+    @jax.jit
+    def double_each(address, first):
+        return lax.while_loop(lambda c: c[0], lambda c: exchange(library, address, 2 * c[1], (2,)), (True, first))
+
+    feed, inputs = Feed(library, (2,)), np.arange(8, dtype=np.int32).reshape(4, 2)
+    assert all(map(feed.offer, inputs[1:])) and feed.take_result(0) is None
+    jax.block_until_ready(double_each(feed.address, inputs[0]))
+    assert not feed.offer(inputs[0])
+    np.testing.assert_array_equal([feed.take_result(0) for _ in inputs], 2 * inputs)
+    assert feed.take_result(0) is None
+
+
+def test_the_host_does_not_wait_forever_for_a_program_that_has_ended(llm):
+    call = decode.DecodeCall(engine_of(llm).model.ops.library, lambda address: jnp.array(False))
+    with pytest.raises(RuntimeError, match="ended without a step's results"):
+        call.next_results()
+
+
+def tier(family):
+    return pytest.mark.slow if family == "qwen3_5_text" else pytest.mark.exhaustive
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=tier(name)) for name in cases.FAMILIES])
+def test_every_family_gives_the_same_bits_and_the_loop_copies_no_cache(tmp_path, name):
+    folder = cases.write(tmp_path, name)
+    llm = looping_llm(folder)
+    [[alone]] = outputs(llm, random_prompt(4))
+    assert [alone] == outputs(llm, [random_prompt(4), random_prompt(4, 1)])[0]
+    worker = worker_of(llm)
+    temporary_bytes = worker._compiled[Decode()].memory_analysis().temp_size_in_bytes
+    assert temporary_bytes < max(array.nbytes for array in jax.tree.leaves(worker.stages[0].pool)) / 2
