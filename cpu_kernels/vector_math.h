@@ -55,15 +55,29 @@ INLINE float largest_magnitude(const float* x, int64_t count) {
 constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
 INLINE Ints round_to_ints(Floats x) { return (Ints)(x + kRounder) - (Ints)splat(kRounder); }
 
-// Exactly 0 far below zero, and finite far above it.
+// Replaces each vector, which is at most 88, by its exponential: exactly 0 far below zero. The vectors take each step
+// together, because one alone is a long chain that leaves the processor waiting.
+template <int Count>
+INLINE void exponentiate(Floats (&x)[Count]) {
+  Floats power[Count], rest[Count], series[Count];
+  UNROLLED_FOR (int at = 0; at < Count; at++) {
+    const Floats bounded = larger(splat(-88.f), x[at]);  // there the power's bits are all zero
+    const Floats shifted = fma(bounded, splat(1.44269504f), splat(kRounder)), exponent = shifted - kRounder;
+    rest[at] = fma(exponent, splat(-1.42860677e-6f), fma(exponent, splat(-0.693145752f), bounded));  // ln 2, in parts
+    power[at] = (Floats)(((Ints)shifted + 127) << 23);
+    series[at] = splat(1.f / 720);
+  }
+  UNROLLED_FOR (float term : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) {
+    UNROLLED_FOR (int at = 0; at < Count; at++) series[at] = fma(series[at], rest[at], splat(term));
+  }
+  UNROLLED_FOR (int at = 0; at < Count; at++) x[at] = series[at] * power[at];
+}
+
+// Finite far above zero.
 INLINE Floats exp(Floats x) {
-  Floats capped = x > 88.f ? splat(88.f) : x;
-  Floats shifted = fma(capped, splat(1.44269504f), splat(kRounder)), exponent = shifted - kRounder;
-  Floats rest =
-      fma(exponent, splat(-1.42860677e-6f), fma(exponent, splat(-0.693145752f), capped));  // ln 2, in two parts
-  Floats series = splat(1.f / 720);
-  for (float term : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = fma(series, rest, splat(term));
-  return x < -87.f ? Floats{} : series * (Floats)(((Ints)shifted + 127) << 23);
+  Floats capped[] = {x > 88.f ? splat(88.f) : x};
+  exponentiate(capped);
+  return capped[0];
 }
 
 INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exp(-x)); }
