@@ -26,18 +26,4 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(pallasite_allocate, run_allocate, ffi::Ffi::Bind()
 extern "C" int pallasite_panel_width() { return kPanel; }
 extern "C" void pallasite_set_threads(int count) { set_thread_count(count); }
 
-// Asked of the portable build, before another is loaded: 0 for portable only, 1 for AVX2, 2 for AVX-512 with VNNI.
-extern "C" int pallasite_instruction_level() {
-#if defined(__x86_64__)
-  __builtin_cpu_init();
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;  // every such processor has F16C
-  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-                      __builtin_cpu_supports("avx512vnni");
-  return avx512 ? 2 : 1;
-#else
-  return 0;
-#endif
-}
-
 #pragma GCC visibility pop

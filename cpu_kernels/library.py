@@ -8,7 +8,8 @@ from pathlib import Path
 
 import jax
 
-INSTRUCTION_SETS = ("portable", "avx2", "avx512")  # each needs more of the processor than the one before
+from pallasite.cpu_kernels.builds import INSTRUCTION_SETS
+
 KERNELS = (
     "dense_attention",
     "dense_attention_backward",
@@ -37,19 +38,29 @@ class Library:
     instruction_set: str
     panel_width: int
     threads: int
+    may_round_inputs: bool = False  # to bfloat16, in the builds that multiply that faster
 
     def target(self, kernel: str) -> str:
         return f"pallasite_{self.instruction_set}_{kernel}"
 
 
 def runnable_instruction_sets() -> tuple[str, ...]:
-    return INSTRUCTION_SETS[: _open("portable").pallasite_instruction_level() + 1]
+    can_run = _open("portable").pallasite_can_run
+    return ("portable", *(name for name in INSTRUCTION_SETS if _file(name) and can_run(name.encode())))
+
+
+def fastest_instruction_set() -> str:
+    gains_from = _open("portable").pallasite_gains_from
+    return next((name for name in reversed(runnable_instruction_sets()) if gains_from(name.encode())), "portable")
 
 
 @functools.cache
 def load(instruction_set: str, threads: int) -> Library:
     if instruction_set not in runnable_instruction_sets():
-        raise UnavailableError(f"this processor cannot run {instruction_set}")
+        runnable = ", ".join(runnable_instruction_sets())
+        raise UnavailableError(
+            f"this processor cannot run {instruction_set}, or it was not built; choose from {runnable}"
+        )
     handle = _open(instruction_set)
     handle.pallasite_set_threads(threads)
     library = Library(instruction_set, handle.pallasite_panel_width(), threads)
@@ -61,11 +72,18 @@ def load(instruction_set: str, threads: int) -> Library:
 
 @functools.cache
 def _open(instruction_set: str) -> ctypes.CDLL:
+    if not (path := _file(instruction_set)):
+        raise UnavailableError(
+            "Pallasite was installed without a C++ compiler; install GCC or Clang, then reinstall it"
+        )
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise UnavailableError(f"they failed to load ({error}); reinstall Pallasite on this machine") from None
+
+
+def _file(instruction_set: str) -> Path | None:
     # An editable install keeps built files apart from the sources; the package's path lists both places.
-    for folder in sys.modules[__name__.rpartition(".")[0]].__path__:
-        if (path := Path(folder, f"libkernels_{instruction_set}.so")).exists():
-            try:
-                return ctypes.CDLL(str(path))
-            except OSError as error:
-                raise UnavailableError(f"they failed to load ({error}); reinstall Pallasite on this machine") from None
-    raise UnavailableError("Pallasite was installed without a C++ compiler; install GCC or Clang, then reinstall it")
+    folders = sys.modules[__name__.rpartition(".")[0]].__path__
+    paths = (Path(folder, f"libkernels_{instruction_set}.so") for folder in folders)
+    return next((path for path in paths if path.exists()), None)

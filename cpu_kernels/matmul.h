@@ -43,7 +43,8 @@ struct PackedMatrix {
   const char* panels;
   int64_t panel_bytes;
   Scheme scheme;
-  const float* levels;  // of the sixteen codes, in the formats that have a table
+  const float* levels;    // of the sixteen codes, in the formats that have a table
+  bool may_round_inputs;  // to bfloat16, for bfloat16 and fp8 weights, where the processor multiplies that faster
 };
 
 void matmul(const float* x, int64_t rows, const PackedMatrix& weights, const float* bias, float* y);

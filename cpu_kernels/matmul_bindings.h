@@ -20,20 +20,24 @@ namespace {
 
 using Levels = ffi::Span<const float>;
 
-ffi::Error run_matmul(Any x, Any live, Any panels, Any bias, Out y, int32_t format, Scheme scheme, Levels levels) {
+ffi::Error run_matmul(Any x, Any live, Any panels, Any bias, Out y, int32_t format, Scheme scheme, Levels levels,
+                      bool may_round_inputs) {
   const int64_t outputs = size(*y, 1), inputs = size(x, 1), panel_bytes = size(panels, 1);
   const char* start = data<char>(panels);
-  const PackedMatrix weights{WeightFormat(format), outputs, inputs, start, panel_bytes, scheme, levels.begin()};
+  const PackedMatrix weights{WeightFormat(format), outputs, inputs,         start,
+                             panel_bytes,          scheme,  levels.begin(), may_round_inputs};
   matmul(data<float>(x), live_rows(live, x), weights, data<float>(bias), data<float>(*y));
   return ffi::Error::Success();
 }
 
-ffi::Error run_grouped_matmul(Any x, Any group_sizes, Any panels, Out y, int32_t format, Scheme scheme, Levels levels) {
+ffi::Error run_grouped_matmul(Any x, Any group_sizes, Any panels, Out y, int32_t format, Scheme scheme, Levels levels,
+                              bool may_round_inputs) {
   const int64_t experts = size(group_sizes, 0), outputs = size(*y, 1), inputs = size(x, 1);
   for (int64_t expert = 0, row = 0; expert < experts; expert++) {
     const char* own = data<char>(panels) + panels.size_bytes() / experts * expert;
     const int64_t rows = std::clamp<int64_t>(data<int32_t>(group_sizes)[expert], 0, size(x, 0) - row);
-    const PackedMatrix weights{WeightFormat(format), outputs, inputs, own, size(panels, 2), scheme, levels.begin()};
+    const PackedMatrix weights{WeightFormat(format), outputs, inputs,         own,
+                               size(panels, 2),      scheme,  levels.begin(), may_round_inputs};
     matmul(data<float>(x) + row * inputs, rows, weights, nullptr, data<float>(*y) + row * outputs);
     row += rows;
   }
@@ -45,7 +49,8 @@ auto with_format(Binding binding) {
   return std::move(binding)
       .template Attr<int32_t>("format")
       .template Attr<Scheme>("scheme")
-      .template Attr<Levels>("levels");
+      .template Attr<Levels>("levels")
+      .template Attr<bool>("may_round_inputs");
 }
 
 }  // namespace

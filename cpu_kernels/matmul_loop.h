@@ -7,7 +7,12 @@
 
 namespace pallasite {
 
-constexpr int64_t kInputBlockBytes = 384 << 10;  // a block of prepared rows stays in the L2 cache
+// A block of prepared rows stays in the L2 cache, which is larger on every processor with AMX.
+#if defined(PALLASITE_AMX)
+constexpr int64_t kInputBlockBytes = 768 << 10;
+#else
+constexpr int64_t kInputBlockBytes = 384 << 10;
+#endif
 
 // Fetches the weights that come next, a little for each group, so that memory never rests while tiles compute.
 // It walks each window of addresses as several streams at once: one stream leaves a core a fifth short of its
@@ -41,9 +46,27 @@ class Prefetcher {
 struct Panel {
   const char* scales;
   const uint8_t* zeros;
-  const char* codes;
+  const char *codes, *end;
   const Scheme* scheme;
   const float* levels;
+};
+
+// A kernel multiplies a tile of up to kRows rows, prepared as Groups, by one panel. This is what it inherits.
+struct PanelKernel {
+  static constexpr int kRowUnit = 1;       // tiles are filled in multiples of so many rows
+  static constexpr bool kUnpacks = false;  // whether `open` goes through the panel, and advances the prefetcher
+
+  static int64_t groups_in(int64_t inputs) { return divide_up(inputs, kGroup); }
+
+  // Fills one row's groups, which lie `stride` apart.
+  template <class Group>
+  static void prepare(const float* x, int64_t inputs, const Scheme& scheme, Group* to, int stride) {
+    for (int64_t at = 0; at < inputs; at += kGroup, to += stride) to->fill(x + at, inputs - at, scheme);
+  }
+
+  // Called once for all the tiles that meet a panel, which get the result.
+  static Panel open(Panel panel, int64_t /*groups*/, int /*tile_rows*/, Prefetcher&) { return panel; }
+  static void close() {}
 };
 
 struct FloatGroup {
@@ -53,6 +76,20 @@ struct FloatGroup {
     for (int at = 0; at < kGroup; at += kLanes) write(values + at, load_first(x + at, count - at));
   }
 };
+
+// Room for the one panel that a thread has unpacked.
+template <class T>
+T* unpacking_room(int64_t count) {
+  static thread_local Scratch<char> scratch;
+  return reinterpret_cast<T*>(scratch.take(count * sizeof(T)));
+}
+
+// A prompt's outputs outgrow the caches, and a store that misses holds up all that follows it.
+INLINE void prefetch_outputs(const float* y, int rows, int64_t stride) {
+  for (int row = 0; row < rows; row++) {
+    for (int at = 0; at < kPanel; at += kCacheLine / sizeof(float)) __builtin_prefetch(y + row * stride + at, 1);
+  }
+}
 
 inline void store_outputs(const float* sums, int rows, int64_t panel, const PackedMatrix& weights, const float* bias,
                           float* y) {
@@ -73,19 +110,17 @@ inline void store_outputs(const float* sums, int rows, int64_t panel, const Pack
 template <class Kernel>
 void matmul_with(const float* x, int64_t rows, const PackedMatrix& weights, const float* bias, float* y) {
   using Group = typename Kernel::Group;
-  const int64_t groups = divide_up(weights.inputs, kGroup), panels = divide_up(weights.outputs, kPanel);
-  const int64_t tiles = divide_up(rows, Kernel::kRows), tile_rows = divide_up(rows, tiles);
+  const int64_t groups = Kernel::groups_in(weights.inputs), panels = divide_up(weights.outputs, kPanel);
+  const int64_t tiles = divide_up(rows, Kernel::kRows), tile_rows = round_up(divide_up(rows, tiles), Kernel::kRowUnit);
   const auto rows_in = [&](int64_t tile) { return int(std::min(tile_rows, rows - tile * tile_rows)); };
 
-  // Laid out as [tile, group, row], in the order that the kernels read.
+  // Laid out as [tile, group, row], in the order that the kernels read. They may read a whole tile for its last rows.
   static thread_local Scratch<Group> scratch;
-  Group* prepared = scratch.take(rows * groups);
+  Group* prepared = scratch.take(rows * groups + Kernel::kRows);
   parallel_rows(rows, weights.inputs, [&](int64_t row) {
     const int64_t tile = row / tile_rows;
     Group* to = prepared + tile * tile_rows * groups + row % tile_rows;
-    for (int64_t at = 0; at < weights.inputs; at += kGroup, to += rows_in(tile)) {
-      to->fill(x + row * weights.inputs + at, weights.inputs - at, weights.scheme);
-    }
+    Kernel::prepare(x + row * weights.inputs, weights.inputs, weights.scheme, to, rows_in(tile));
   });
 
   const int64_t blocks = std::min(tiles, divide_up(rows * groups * sizeof(Group), kInputBlockBytes));
@@ -93,23 +128,34 @@ void matmul_with(const float* x, int64_t rows, const PackedMatrix& weights, cons
   parallel_for(blocks * panels, [&](int64_t task) {
     const int64_t block = task / panels, index = task % panels;
     const int64_t first_tile = tiles * block / blocks, end_tile = tiles * (block + 1) / blocks,
-                  passes = end_tile - first_tile;
+                  passes = end_tile - first_tile + Kernel::kUnpacks;
     const char* start = weights.panels + index * panel_bytes;
-    const Panel panel{start, reinterpret_cast<const uint8_t*>(start) + weights.scheme.zeros_at,
-                      start + weights.scheme.codes_at, &weights.scheme, weights.levels};
+    const Panel stored{start,
+                       reinterpret_cast<const uint8_t*>(start) + weights.scheme.zeros_at,
+                       start + weights.scheme.codes_at,
+                       start + panel_bytes,
+                       &weights.scheme,
+                       weights.levels};
     // Past this thread's stretch lie weights that another thread has already read.
     const char* end = start + (stretch_end(task, blocks * panels) - task) * panel_bytes;
-    Prefetcher prefetcher(panel.codes + Prefetcher::kWindow + (passes > 1 ? panel_bytes : 0), end,
+    Prefetcher prefetcher(stored.codes + Prefetcher::kWindow + (passes > 1 ? panel_bytes : 0), end,
                           bytes_per_group / passes);
+    const Panel panel = Kernel::open(stored, groups, std::min(rows, tile_rows), prefetcher);
     alignas(kCacheLine) float sums[Kernel::kRows * kPanel];
     for (int64_t tile = first_tile; tile < end_tile; tile++) {
+      prefetch_outputs(y + tile * tile_rows * weights.outputs + index * kPanel, rows_in(tile), weights.outputs);
       Kernel::multiply(prepared + tile * tile_rows * groups, rows_in(tile), groups, panel, prefetcher, sums);
       store_outputs(sums, rows_in(tile), index, weights, bias, y + tile * tile_rows * weights.outputs);
     }
+    Kernel::close();
   });
 }
 
-// In matmul_scaled.cc.
+using Matmul = void (*)(const float*, int64_t, const PackedMatrix&, const float*, float*);
+
+// In matmul_floats.cc, matmul_integers.cc and matmul_scaled.cc.
+void matmul_floats(const float* x, int64_t rows, const PackedMatrix& weights, const float* bias, float* y);
+void matmul_integers(const float* x, int64_t rows, const PackedMatrix& weights, const float* bias, float* y);
 void matmul_scaled_integers(const float* x, int64_t rows, const PackedMatrix& weights, const float* bias, float* y);
 void matmul_scaled_floats(const float* x, int64_t rows, const PackedMatrix& weights, const float* bias, float* y);
 

@@ -1,4 +1,5 @@
 // Products with the formats that a Scheme describes: codes of any width, with a scale for each group of inputs.
+#include "byte_products.h"
 #include "matmul_scales.h"
 
 namespace pallasite {
@@ -175,7 +176,7 @@ struct Products {
 };
 
 template <class Codes, int Slots, bool HasOffsets>
-struct IntegerKernel {
+struct IntegerKernel : PanelKernel {
   using Group = RoundedInputs<Slots>;
   using Sums = Products<Slots, HasOffsets, Codes::kNarrow>;
   static constexpr int kRows = 16 * kScaledRows;
@@ -198,8 +199,6 @@ struct IntegerKernel {
     }
   }
 };
-
-using Matmul = void (*)(const float*, int64_t, const PackedMatrix&, const float*, float*);
 
 template <class Codes, bool HasOffsets>
 Matmul for_group_size(const Scheme& scheme) {
@@ -251,7 +250,7 @@ struct FloatLevels {
 };
 
 template <class Codes>
-struct FloatKernel {
+struct FloatKernel : PanelKernel {
   using Group = FloatGroup;
   static constexpr int kRows = kTileRows;
 

@@ -1,5 +1,5 @@
-// The one place that knows an instruction set. The library is built once for each: AVX-512 with VNNI, AVX2,
-// and plain compiler vectors for every other processor.
+// Vectors of floats in each width that the library is built for: AVX-512, AVX2, and plain compiler vectors for every
+// other processor. Builds of one width differ only in their products; see byte_products.h and tiles.h.
 #pragma once
 
 #include <algorithm>
@@ -8,6 +8,8 @@
 
 #if defined(PALLASITE_AVX512) || defined(PALLASITE_AVX2)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define INLINE inline __attribute__((always_inline))
@@ -19,13 +21,16 @@ namespace pallasite {
 
 #if defined(PALLASITE_AVX512)
 constexpr int kLanes = 16, kRegisters = 32, kTileRows = 12, kDotRows = 4, kScaledRows = 6;
-constexpr bool kFusesMultiplyAdd = true, kSumsNibblesApart = false;
+constexpr bool kFusesMultiplyAdd = true;
 #elif defined(PALLASITE_AVX2)
 constexpr int kLanes = 8, kRegisters = 16, kTileRows = 6, kDotRows = 4, kScaledRows = 4;
-constexpr bool kFusesMultiplyAdd = true, kSumsNibblesApart = true;
+constexpr bool kFusesMultiplyAdd = true;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kRegisters = 32, kTileRows = 6, kDotRows = 4, kScaledRows = 4;
+constexpr bool kFusesMultiplyAdd = true;
 #else
 constexpr int kLanes = 4, kRegisters = 32, kTileRows = 6, kDotRows = 2, kScaledRows = 2;
-constexpr bool kFusesMultiplyAdd = false, kSumsNibblesApart = false;
+constexpr bool kFusesMultiplyAdd = false;
 #endif
 constexpr int kPanel = 2 * kLanes;  // outputs that a tile of kTileRows rows keeps in registers
 constexpr int kCacheLine = 64;
@@ -38,9 +43,13 @@ using Floats = VectorOf<float>::Type;
 using Ints = VectorOf<int32_t>::Type;
 using Bytes = VectorOf<int8_t>::Type;
 using Shorts = VectorOf<int16_t>::Type;
+using WideShorts = VectorOf<int16_t, 2 * kLanes>::Type;
 
 struct Half {
   uint16_t bits;
+};
+struct Bfloat16Pair {
+  int32_t bits;
 };
 struct Fp8 {
   uint8_t bits;
@@ -97,11 +106,6 @@ INLINE void store_first(float* to, Floats x, int64_t count) {
 
 // Each instruction set supplies the same few functions:
 //   load(Fp8*) gives values / kFp8Scale, as e4m3's bits slid into a half's.
-//   add_dot_* adds to each lane the dot product of its four bytes with the four bytes of x.
-//   Nibble sums end with finish_dot_u4; byte sums begin with start_dot_i8, on weights from prepare_i8.
-//   The inputs of a byte sum are scaled so that reach_i8 of them fits in a byte, as they themselves do.
-//   prepare_i8 adds kByteBias to each byte.
-//   look_up_bytes replaces each byte, below 16, by its entry in a table that every sixteen bytes repeat.
 //   look_up_floats gives the entry, in a table of sixteen, of each lane's lowest four bits.
 constexpr float kFp8Scale = 256;
 
@@ -114,19 +118,8 @@ INLINE Floats load(const uint8_t* from) { return to_floats((Ints)_mm512_cvtepu8_
 INLINE Floats load(const Fp8* from) {
   return _mm512_cvtph_ps((__m256i)(((Shorts)_mm256_cvtepi8_epi16(read<__m128i>(from)) << 7) & ~0x4000));
 }
+INLINE WideShorts widen_bytes(const void* from) { return (WideShorts)_mm512_cvtepi8_epi16(read<__m256i>(from)); }
 INLINE Shorts to_halves(Floats x) { return (Shorts)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
-INLINE Ints add_dot_u4(Ints sum, Ints w, Ints x) {
-  // GCC copies the sum around the intrinsic, which costs a third of the rate.
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
-  return sum;
-}
-INLINE Ints finish_dot_u4(Ints sum) { return sum; }
-// VNNI wants unsigned weights: add 128 to each, and take 128 times the inputs' sum back out.
-INLINE Ints prepare_i8(Ints w) { return w ^ int32_t(0x80808080); }
-INLINE Ints start_dot_i8(int32_t minus_128_sums) { return splat(minus_128_sums); }
-INLINE Ints add_dot_i8(Ints sum, Ints w, Ints x) { return add_dot_u4(sum, w, x); }
-constexpr int kByteBias = 128;
-INLINE Ints look_up_bytes(Ints table, Ints codes) { return (Ints)_mm512_shuffle_epi8((__m512i)table, (__m512i)codes); }
 INLINE Floats look_up_floats(const float* table, Ints codes) {
   return _mm512_permutexvar_ps((__m512i)codes, load(table));
 }
@@ -141,26 +134,12 @@ INLINE Floats load(const uint8_t* from) { return to_floats((Ints)_mm256_cvtepu8_
 INLINE Floats load(const Fp8* from) {
   return _mm256_cvtph_ps((__m128i)(((Shorts)_mm_cvtepi8_epi16(eight_bytes(from)) << 7) & ~0x4000));
 }
+INLINE WideShorts widen_bytes(const void* from) { return (WideShorts)_mm256_cvtepi8_epi16(read<__m128i>(from)); }
 INLINE Shorts to_halves(Floats x) { return (Shorts)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
-// A group's nibble products fit in 16 bits, so they are widened only once.
-INLINE Ints add_dot_u4(Ints sum, Ints w, Ints x) {
-  return in_register((Ints)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)w, (__m256i)x)));
-}
-INLINE Ints finish_dot_u4(Ints sum) { return (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
-INLINE Ints prepare_i8(Ints w) { return w ^ int32_t(0x80808080); }
-INLINE Ints start_dot_i8(int32_t minus_128_sums) { return splat(minus_128_sums); }
-INLINE Ints add_dot_i8(Ints sum, Ints w, Ints x) {
-  return in_register(sum + finish_dot_u4((Ints)_mm256_maddubs_epi16((__m256i)w, (__m256i)x)));
-}
-// Two neighbours' products are added in 16 bits, which holds 255 times 128. Sharing the range of a byte between them
-// is cheaper by a third than any way around that.
-INLINE Floats reach_i8(Floats x) { return x + _mm256_permute_ps(x, _MM_SHUFFLE(2, 3, 0, 1)); }
 INLINE Bytes to_bytes(Ints x) {
   const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
   return (Bytes)_mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts));
 }
-constexpr int kByteBias = 128;
-INLINE Ints look_up_bytes(Ints table, Ints codes) { return (Ints)_mm256_shuffle_epi8((__m256i)table, (__m256i)codes); }
 INLINE Floats look_up_floats(const float* table, Ints codes) {
   const Floats low = _mm256_permutevar8x32_ps(load(table), (__m256i)codes);
   return _mm256_blendv_ps(low, _mm256_permutevar8x32_ps(load(table + 8), (__m256i)codes), (Floats)(codes << 28));
@@ -169,7 +148,9 @@ INLINE Floats look_up_floats(const float* table, Ints codes) {
 #else
 
 INLINE Floats fma(Floats a, Floats b, Floats c) {
-#if defined(__FP_FAST_FMAF) || defined(__ARM_FEATURE_FMA)
+#if defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#elif defined(__FP_FAST_FMAF)
   UNROLLED_FOR (int lane = 0; lane < kLanes; lane++) c[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]);
   return c;
 #else
@@ -180,14 +161,24 @@ template <class T>
 INLINE Ints widen(const void* from) {
   return __builtin_convertvector(read<typename VectorOf<T>::Type>(from), Ints);
 }
+INLINE Floats load(const int8_t* from) { return to_floats(widen<int8_t>(from)); }
+INLINE Floats load(const uint8_t* from) { return to_floats(widen<uint8_t>(from)); }
+INLINE WideShorts widen_bytes(const void* from) {
+  return __builtin_convertvector(read<VectorOf<int8_t, 2 * kLanes>::Type>(from), WideShorts);
+}
+#if defined(__aarch64__)
+INLINE Floats load(const Half* from) { return vcvt_f32_f16(read<float16x4_t>(from)); }
+INLINE Floats load(const Fp8* from) {
+  return vcvt_f32_f16((float16x4_t)((__builtin_convertvector(read<Bytes>(from), Shorts) << 7) & ~0x4000));
+}
+INLINE Shorts to_halves(Floats x) { return (Shorts)vcvt_f16_f32(x); }
+#else
 // Small halves go through integers, because XLA's threads flush subnormal floats to zero.
 INLINE Floats from_half_bits(Ints bits) {
   Ints size = bits & 0x7fff, normal = (size << 13) + select(size >= 0x7c00, splat(224 << 23), splat(112 << 23));
   return (Floats)(select(size < 0x400, (Ints)(to_floats(size) * 0x1p-24f), normal) | (bits & 0x8000) << 16);
 }
 INLINE Floats load(const Half* from) { return from_half_bits(widen<uint16_t>(from)); }
-INLINE Floats load(const int8_t* from) { return to_floats(widen<int8_t>(from)); }
-INLINE Floats load(const uint8_t* from) { return to_floats(widen<uint8_t>(from)); }
 INLINE Floats load(const Fp8* from) { return from_half_bits((widen<int8_t>(from) << 7) & 0xbfff); }
 INLINE Shorts to_halves(Floats x) {
   Ints size = (Ints)x & 0x7fffffff;
@@ -197,23 +188,7 @@ INLINE Shorts to_halves(Floats x) {
   Ints bits = select(size < (113 << 23), small, select(size < (143 << 23), normal, huge));
   return __builtin_convertvector(bits | ((Ints)x >> 16 & 0x8000), Shorts);
 }
-INLINE Ints add_dot_i8(Ints sum, Ints w, Ints x) {
-  using Pairs = VectorOf<int16_t, 2 * kLanes>::Type;
-  Pairs a = (Pairs)w, b = (Pairs)x;
-  Ints products = (Ints)((a << 8 >> 8) * (b << 8 >> 8) + (a >> 8) * (b >> 8));
-  return sum + (products << 16 >> 16) + (products >> 16);
-}
-INLINE Ints add_dot_u4(Ints sum, Ints w, Ints x) { return add_dot_i8(sum, w, x); }
-INLINE Ints finish_dot_u4(Ints sum) { return sum; }
-INLINE Ints prepare_i8(Ints w) { return w; }
-INLINE Ints start_dot_i8(int32_t) { return Ints{}; }
-constexpr int kByteBias = 0;
-INLINE Ints look_up_bytes(Ints table, Ints codes) {
-  using AllBytes = VectorOf<uint8_t, sizeof(Ints)>::Type;
-  AllBytes found{};
-  UNROLLED_FOR (size_t at = 0; at < sizeof(Ints); at++) found[at] = ((AllBytes)table)[((AllBytes)codes)[at]];
-  return (Ints)found;
-}
+#endif
 INLINE Floats look_up_floats(const float* table, Ints codes) {
   return Floats{table[codes[0] & 15], table[codes[1] & 15], table[codes[2] & 15], table[codes[3] & 15]};
 }
@@ -221,7 +196,6 @@ INLINE Floats look_up_floats(const float* table, Ints codes) {
 #endif
 
 #if !defined(PALLASITE_AVX2)
-INLINE Floats reach_i8(Floats x) { return x; }
 INLINE Bytes to_bytes(Ints x) { return __builtin_convertvector(x, Bytes); }
 #endif
 

@@ -58,12 +58,18 @@ class KernelFormat(NamedTuple):
     kernel: Kernel
     scheme: Scheme
     levels: tuple[float, ...]
+    may_round_inputs: bool
 
     @property
     def attributes(self) -> dict[str, Any]:
         types: dict[type, Any] = {int: np.int32, bool: np.bool_, float: np.float32}
         scheme = {name: types[type(value)](value) for name, value in self.scheme._asdict().items()}
-        return {"format": np.int32(self.kernel.number), "scheme": scheme, "levels": np.array(self.levels, np.float32)}
+        return {
+            "format": np.int32(self.kernel.number),
+            "scheme": scheme,
+            "levels": np.array(self.levels, np.float32),
+            "may_round_inputs": np.bool_(self.may_round_inputs),
+        }
 
 
 def matmul(

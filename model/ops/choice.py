@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pallasite.cpu_kernels import library, machine
@@ -57,8 +58,9 @@ def choose_ops(
 
         return gpu.choose(device, types.activations, kernels, specs, weight_formats, types.cache)
     try:
-        instruction_set = library.runnable_instruction_sets()[-1] if kernels == "auto" else kernels
-        return CpuOps(library=library.load(instruction_set, _thread_count())), []
+        instruction_set = library.fastest_instruction_set() if kernels == "auto" else kernels
+        build = library.load(instruction_set, _thread_count())
+        return CpuOps(library=replace(build, may_round_inputs=types.weights != "float32")), []
     except library.UnavailableError as error:
         if kernels != "auto":
             raise OptionError(f"kernels={kernels!r} cannot be used: {error}") from None

@@ -12,14 +12,6 @@ from pallasite.runtime.config.options import EngineOptions
 
 USED_OPTIONS = ("dtype", "quantization", "kv_cache_dtype", "kernels", "gpu_memory_utilization", "revision")
 PACKAGES = ("pallasite", "jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin", "flax", "tokenizers")
-REASONS = {
-    "cpu": "the widest of the kernels' builds that this processor can run",
-    "gpu": "the fastest that matched the reference on this GPU",
-}
-WIDER_BUILDS = {
-    "portable": "the avx2 build needs an x86 processor with AVX2 and FMA",
-    "avx2": "the avx512 build needs VNNI as well as AVX-512",
-}
 
 
 def doctor(
@@ -68,10 +60,12 @@ def doctor(
 def _usual_reason(device_platform: str) -> str:
     from pallasite.cpu_kernels import library
 
-    reason = REASONS.get(device_platform, "this device has no kernels")
-    if device_platform == "cpu" and (wider := WIDER_BUILDS.get(library.runnable_instruction_sets()[-1])):
-        return f"{reason}; {wider}"
-    return reason
+    if device_platform == "cpu":
+        runnable = ", ".join(library.runnable_instruction_sets())
+        return f"the fastest of the builds that this processor can run: {runnable}"
+    if device_platform == "gpu":
+        return "the fastest that matched the reference on this GPU"
+    return "this device has no kernels"
 
 
 def _version(package: str) -> str | None:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from pallasite.cpu_kernels.builds import INSTRUCTION_SETS
 from pallasite.model.errors import OptionError
 from pallasite.runtime.config.declared import (
     PATH,
@@ -124,7 +125,7 @@ class EngineOptions:
     seed: int | None = setting(None, SEED, "Makes a run repeatable, also for requests that have no seed of their own.")
     kernels: str = setting(
         "auto",
-        one_of("auto", "xla", "avx512", "avx2", "portable", "triton", "mosaic"),
+        one_of("auto", "xla", *INSTRUCTION_SETS, "triton", "mosaic"),
         "auto takes the fastest kernels that work here; xla is the plain reference.",
     )
     speculative_config: Mapping[str, Any] | str | None = setting(

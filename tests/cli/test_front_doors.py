@@ -51,7 +51,7 @@ def test_chat_remembers_its_turns_until_cleared_and_outlives_a_mistake(run, llm)
 
 def test_doctor_names_the_kernels_and_the_reason():
     report = CliRunner().invoke(app, ["doctor"]).stdout
-    assert f"native CPU kernels ({library.runnable_instruction_sets()[-1]}" in report and "widest" in report
+    assert f"native CPU kernels ({library.fastest_instruction_set()}," in report and "can run: portable" in report
 
 
 def test_without_the_native_library_plain_xla_serves_and_says_so(tiny_folder, llm, monkeypatch):

@@ -1,12 +1,14 @@
 """Every build of the native kernels that this processor can run, against float64 arithmetic and the reference."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from builds import EVERY_BUILD, ONE_OF_EACH_WIDTH
 from scipy import special
 
-from pallasite.cpu_kernels import library
 from pallasite.model.formats.matrix import Matrix
 from pallasite.model.formats.quantize import quantize
 from pallasite.model.formats.weight_format import FORMATS, INT8
@@ -15,8 +17,8 @@ from pallasite.model.ops.batch import ExpertBatch, FlatBatch, RowBatch
 from pallasite.model.ops.cpu import CpuOps, PlainCpuOps
 from pallasite.model.ops.reference import Activation, Ops
 
-BUILDS = {name: CpuOps(library=library.load(name, 2)) for name in library.runnable_instruction_sets()}
-ALL_OPS = {**BUILDS, "xla": Ops(), "xla-cpu": PlainCpuOps()}
+ALL_OPS = {**EVERY_BUILD, "xla": Ops(), "xla-cpu": PlainCpuOps()}
+DISTINCT_OPS = [*ONE_OF_EACH_WIDTH, "xla", "xla-cpu"]
 
 
 def normal(*shape, seed=0):
@@ -32,19 +34,22 @@ def live(count):
 
 
 def as_the_kernel_reads(x, ops, format):
-    """Integer kernels round each group of 32 inputs to bytes."""
+    """Integer kernels round each group of 32 inputs to bytes. AMX rounds a whole row to 16 bits for int8."""
     if format not in ("int8", "int4", "mxfp4", "nvfp4") or not isinstance(ops, CpuOps):
         return x
+    if format == "int8" and ops.library.instruction_set == "amx":
+        scales = np.abs(x).max(-1, keepdims=True) / np.float32(127 * 257)
+        return np.rint(x * (1 / scales)) * scales
     groups = np.pad(x, ((0, 0), (0, -x.shape[1] % 32))).reshape(len(x), -1, 32)
-    paired = format != "int4" and ops.library.instruction_set == "avx2"  # there, the sum of two neighbours fits too
+    paired = format != "int4" and ops.library.instruction_set in ("avx2", "avx512bw")  # a pair's sum fits too
     reach = np.concatenate([groups, groups[..., ::2] + groups[..., 1::2]], -1) if paired else groups
     scales = np.abs(reach).max(-1, keepdims=True) / np.float32(127)
     return (np.rint(groups * (1 / scales)) * scales).reshape(len(x), -1)[:, : x.shape[1]]
 
 
-@pytest.mark.parametrize("name", BUILDS)
+@pytest.mark.parametrize("name", EVERY_BUILD)
 def test_the_largest_int8_products_do_not_saturate(name):
-    ops, signs = BUILDS[name], np.array([[1], [-1]], np.float32)
+    ops, signs = EVERY_BUILD[name], np.array([[1], [-1]], np.float32)
     matrix = quantize(Matrix.of(signs * np.ones(64, np.float32)), INT8)
     x = np.float32([[1] * 64, [-1] * 64, [63.5] * 64, [126.5, 0.5] * 32, [-125.5, -1.5] * 32])
     np.testing.assert_allclose(ops.linear(x, ops.pack(matrix), live(5)), x.sum(1, keepdims=True) * signs.T, rtol=0.01)
@@ -64,8 +69,34 @@ def test_linear_is_right_and_ignores_padding(name, format):
     np.testing.assert_allclose(jax.jit(ops.linear)(x[:1], packed, live(1), bias), expected[:1], atol=5e-4)
 
 
+@pytest.mark.parametrize("format", ["bfloat16", "fp8"])
+@pytest.mark.parametrize("name", [name for name in ("avx512_bf16", "amx") if name in EVERY_BUILD])
+def test_wide_matrices_get_inputs_in_bfloat16_where_that_is_allowed(name, format):
+    ops = CpuOps(library=replace(EVERY_BUILD[name].library, may_round_inputs=True))
+    linear, x = jax.jit(ops.linear), normal(70, 150)
+    for outputs, as_read in [(40, x), (530, x.astype(jnp.bfloat16))]:
+        matrix = matrix_in(format, outputs, 150)
+        packed = ops.pack(matrix)
+        whole = np.asarray(linear(x, packed, live(70)))
+        np.testing.assert_allclose(whole, as_read.astype(float) @ np.asarray(matrix.dequantize("float32")).T, atol=5e-4)
+        for count in (1, 12, 13, 16, 17, 33):
+            np.testing.assert_array_equal(np.asarray(linear(x, packed, live(count)))[:count], whole[:count])
+
+
+@pytest.mark.parametrize("name", EVERY_BUILD)
+def test_every_finite_fp8_code_is_multiplied_as_its_value(name):
+    ops, matrix = EVERY_BUILD[name], matrix_in("fp8", 8, 32)
+    codes = np.arange(256, dtype=np.uint8).reshape(8, 32)
+    codes = np.where(codes % 128 == 127, 0, codes).view(matrix.codes.dtype)
+    matrix = Matrix.from_arrays(matrix.arrays | {"codes": codes}, matrix.format, 32)
+    expected = np.asarray(matrix.dequantize("float32")).T
+    for count in (3, 32):
+        y = ops.linear(np.eye(32, dtype=np.float32), ops.pack(matrix), live(count))
+        np.testing.assert_allclose(y[:count], expected[:count], rtol=1e-6)
+
+
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("name", ALL_OPS)
+@pytest.mark.parametrize("name", DISTINCT_OPS)
 def test_packed_weights_can_be_looked_up_and_unpacked(name, format):
     ops, matrix, ids = ALL_OPS[name], matrix_in(format, 77, 1100), np.array([76, 0, 33], np.int32)
     packed = ops.pack(matrix)
@@ -76,7 +107,7 @@ def test_packed_weights_can_be_looked_up_and_unpacked(name, format):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("name", ALL_OPS)
+@pytest.mark.parametrize("name", DISTINCT_OPS)
 def test_each_run_of_rows_meets_its_own_expert(name, format):
     ops, matrices, x, sizes = ALL_OPS[name], matrix_in(format, 4, 45, 72), normal(24, 72), np.array([3, 0, 17, 1], "i")
     weights = np.asarray(matrices.dequantize("float32"))[np.repeat(np.arange(4), sizes)]
@@ -93,21 +124,21 @@ FUNCTIONS = {
 }
 
 
-@pytest.mark.parametrize("name", BUILDS)
+@pytest.mark.parametrize("name", ONE_OF_EACH_WIDTH)
 def test_norms_match_the_reference(name):
     def run(ops, x):
         by_head = ops.norm(x.reshape(5, 3, 50), normal(3, 50), None, 1e-5, False, live(5))
         return by_head, *ops.add_norm(x, x[::-1], normal(150), normal(150, seed=1), 1e-5, True, live(5))
 
-    results = [jax.jit(run, static_argnums=0)(ops, SPREAD) for ops in (BUILDS[name], Ops())]
+    results = [jax.jit(run, static_argnums=0)(ops, SPREAD) for ops in (ALL_OPS[name], Ops())]
     for ours, reference in zip(*results, strict=True):
         np.testing.assert_allclose(ours, reference, rtol=1e-5, atol=3e-5)
 
 
 @pytest.mark.parametrize("function", FUNCTIONS)
-@pytest.mark.parametrize("name", BUILDS)
+@pytest.mark.parametrize("name", ONE_OF_EACH_WIDTH)
 def test_activations_match_their_formulas(name, function):
-    plain, gated = (BUILDS[name].activate(SPREAD, Activation(function, gated), live(5)) for gated in (False, True))
+    plain, gated = (ALL_OPS[name].activate(SPREAD, Activation(function, gated), live(5)) for gated in (False, True))
     expected = FUNCTIONS[function](SPREAD.astype(float))
     np.testing.assert_allclose(plain, expected, rtol=1e-5, atol=3e-5)
     np.testing.assert_allclose(gated, expected[:, :75] * SPREAD[:, 75:], rtol=1e-5, atol=3e-5)
@@ -157,7 +188,7 @@ ATTENTION_CASES = [
 
 
 @pytest.mark.parametrize(("spec", "cache_dtype"), ATTENTION_CASES, ids=[dtype for _, dtype in ATTENTION_CASES])
-@pytest.mark.parametrize("name", [*BUILDS, "xla-cpu"])
+@pytest.mark.parametrize("name", [*ONE_OF_EACH_WIDTH, "xla-cpu"])
 def test_paged_attention_matches_dense_attention_with_nan_in_unused_pages(name, spec, cache_dtype):
     ops, lengths = ALL_OPS[name], (530, 33, 65)
     qkv = normal(3, 530, (spec.heads + 2 * spec.kv_heads) * spec.head_size)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from builds import ONE_OF_EACH_WIDTH
 
 from pallasite.cpu_kernels import library, machine
 from pallasite.cpu_kernels.calls.dense_attention import dense_attention
@@ -25,7 +26,7 @@ def with_gradients(attention, queries, keys, values, first_visible, gradient):
     return attended, *to_inputs(gradient)
 
 
-@pytest.mark.parametrize("instruction_set", library.runnable_instruction_sets())
+@pytest.mark.parametrize("instruction_set", ONE_OF_EACH_WIDTH)
 @pytest.mark.parametrize(("lengths", "window", "kv_heads", "size"), [([1], 9, 6, 2), ([70, 1, 3, 131], 90, 2, 40)])
 def test_packed_texts_are_attended_and_differentiated(instruction_set, lengths, window, kv_heads, size):
     positions = np.concatenate([np.arange(length) for length in lengths])

@@ -3,18 +3,18 @@
 import jax
 import numpy as np
 import pytest
+from builds import EVERY_BUILD, ONE_OF_EACH_WIDTH
 
-from pallasite.cpu_kernels import library
 from pallasite.model.formats import assembly
 from pallasite.model.formats.catalog import GGUF_FORMATS, Q4_K, Q6_K, format_named
 from pallasite.model.formats.weight_format import FLOAT16
 from pallasite.model.ops.batch import ExpertBatch, RowBatch
 from pallasite.model.ops.checks.products import random_matrix
-from pallasite.model.ops.cpu import CpuOps, PlainCpuOps
+from pallasite.model.ops.cpu import PlainCpuOps
 from pallasite.model.ops.reference import Ops
 
-BUILDS = {name: CpuOps(library=library.load(name, 2)) for name in library.runnable_instruction_sets()}
-ALL_OPS = {**BUILDS, "xla": Ops(), "xla-cpu": PlainCpuOps()}
+BUILDS = {name: ops for name, ops in EVERY_BUILD.items() if name not in ("avx512_bf16", "amx")}  # those are as avx512
+ALL_OPS = {**ONE_OF_EACH_WIDTH, "xla": Ops(), "xla-cpu": PlainCpuOps()}
 OTHERS = "mxfp4 nvfp4 nf4 fp8_g128 q4_k_by_64 int4_g128_float16_zeros int4_g16_bfloat16 int8_g64_float32_zeros"
 FORMATS = [*GGUF_FORMATS, *map(format_named, OTHERS.split())]
 

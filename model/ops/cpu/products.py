@@ -18,6 +18,9 @@ from pallasite.model.formats.weight_format import MIXED, Minimum, WeightFormat, 
 from pallasite.model.ops import mixed
 from pallasite.model.ops.batch import Batch, ExpertBatch
 
+# Rounding the inputs of a narrow matrix saves little time, and in a router or a gate it would change choices.
+MOST_OUTPUTS_UNROUNDED = 512
+
 
 def pack(library: Library, matrix: Matrix, arena: panels.Arena) -> PackedMatrix:
     if matrix.format == MIXED:
@@ -108,7 +111,9 @@ def _kernel_format(library: Library, matrix: PackedMatrix) -> kernels.KernelForm
         zeros_are_minimums=isinstance(format.offset, Minimum),
         step=float(step),
     )
-    return kernels.KernelFormat(_kernel(format), scheme, tuple(level / step for level in format.levels or range(16)))
+    levels = tuple(level / step for level in format.levels or range(16))
+    may_round_inputs = library.may_round_inputs and matrix.shape[-2] > MOST_OUTPUTS_UNROUNDED
+    return kernels.KernelFormat(_kernel(format), scheme, levels, may_round_inputs)
 
 
 def _panel_layout(library: Library, matrix: AnyMatrix) -> panels.Layout:

@@ -4,17 +4,16 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from builds import ONE_OF_EACH_WIDTH as BUILDS
 from scipy import special
 
-from pallasite.cpu_kernels import library
 from pallasite.model.ops import gpu
 from pallasite.model.ops.checks.comparing import TOLERANCES, row_error
 from pallasite.model.ops.checks.latent_attention import attend_after_caching, latent_attention_error, random_inputs
-from pallasite.model.ops.cpu import CpuOps, PlainCpuOps
+from pallasite.model.ops.cpu import PlainCpuOps
 from pallasite.model.ops.latent_types import LatentSpec
 from pallasite.model.ops.reference import Ops
 
-BUILDS = {name: CpuOps(library=library.load(name, 2)) for name in library.runnable_instruction_sets()}
 ODD = LatentSpec(heads=5, rank=41, key_size=13, rotary_size=6, value_size=19, scale=0.23, interleaved=True)
 GLM = LatentSpec(heads=20, rank=512, key_size=192, rotary_size=64, value_size=256, scale=1 / 16)
 EXHAUSTIVE = pytest.mark.exhaustive

@@ -3,14 +3,12 @@
 import jax
 import numpy as np
 import pytest
+from builds import ONE_OF_EACH_WIDTH as BUILDS
 
-from pallasite.cpu_kernels import library
 from pallasite.model.ops.batch import ExpertBatch, RowBatch
-from pallasite.model.ops.cpu import CpuOps
 from pallasite.model.ops.low_rank_types import FactorStack, SlotTerms
 from pallasite.model.ops.reference import Ops
 
-BUILDS = {name: CpuOps(library=library.load(name, 2)) for name in library.runnable_instruction_sets()}
 PARTS, INPUTS, MAX_RANK = (37, 5, 64), 75, 7
 RANKS = np.array([[7, 7, 7], [1, 0, 4], [0, 0, 0], [3, 6, 2]], np.int32)  # of each slot's parts
 INDEX = 1  # of the matrix, in a stack of three

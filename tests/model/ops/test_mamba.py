@@ -1,6 +1,7 @@
 """Mamba-2's kernels against the reference, which the family's tests hold to transformers."""
 
 import pytest
+from builds import ONE_OF_EACH_WIDTH
 
 from pallasite.cpu_kernels import library
 from pallasite.model.ops import gpu
@@ -14,7 +15,7 @@ SPECS = [ODD, pytest.param(GRANITE, marks=pytest.mark.slow)]
 
 
 @pytest.mark.parametrize("spec", SPECS)
-@pytest.mark.parametrize("name", library.runnable_instruction_sets())
+@pytest.mark.parametrize("name", ONE_OF_EACH_WIDTH)
 def test_native_kernel_matches_the_reference(name, spec):
     assert mamba_error(CpuOps(library=library.load(name, 2)), spec) < 1e-5
 

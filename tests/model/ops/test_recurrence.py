@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from builds import ONE_OF_EACH_WIDTH as BUILDS
 from scipy import special
 
-from pallasite.cpu_kernels import library
 from pallasite.model.layers.cache import FixedState
 from pallasite.model.ops.checks.recurrence import (
     CHUNK_LENGTHS,
@@ -15,12 +15,10 @@ from pallasite.model.ops.checks.recurrence import (
     random_states,
     state_batch,
 )
-from pallasite.model.ops.cpu import CpuOps
 from pallasite.model.ops.dense import DenseOps
 from pallasite.model.ops.reference import Ops
 from pallasite.model.ops.state_types import DeltaRuleSpec
 
-BUILDS = {name: CpuOps(library=library.load(name, 2)) for name in library.runnable_instruction_sets()}
 BATCH = state_batch(CHUNK_LENGTHS, 32)
 
 

@@ -1,0 +1,88 @@
+// Intel's AMX: eight tile registers of up to sixteen rows, and products of whole tiles. Every kernel here keeps four
+// tiles of sums, for two tiles of inputs times the two sides of a panel. No row's sums depend on another row.
+#pragma once
+
+#include <type_traits>
+
+#include "simd.h"
+
+namespace pallasite::tiles {
+
+constexpr int kRows = 16;
+constexpr int kSums = 0, kInputs = 4, kWeights = 6;  // the first register of each kind
+constexpr int kSumBytes = kPanel * sizeof(float);    // of one row
+
+// Gives the tiles of inputs and sums so many rows. Every row is one vector.
+inline void configure(int rows) {
+  struct alignas(kCacheLine) {
+    uint8_t palette = 1, unused[15] = {};
+    uint16_t bytes[16] = {};
+    uint8_t rows[16] = {};
+  } shapes;
+  for (int tile = 0; tile < 8; tile++) {
+    shapes.bytes[tile] = sizeof(Ints);
+    shapes.rows[tile] = tile >= kWeights ? kRows : rows;
+  }
+  asm volatile("ldtilecfg %0" : : "m"(shapes));
+}
+// The system then need not save the registers when it puts the thread aside.
+inline void release() { asm volatile("tilerelease"); }
+
+// GCC's own intrinsics do not say that they touch memory.
+template <int Tile>
+INLINE void load(const void* from, int64_t stride) {
+  asm volatile("tileloadd (%0,%1,1), %%tmm%c2" : : "r"(from), "r"(stride), "i"(Tile) : "memory");
+}
+template <int Tile>
+INLINE void store(void* to, int64_t stride) {
+  asm volatile("tilestored %%tmm%c2, (%0,%1,1)" : : "r"(to), "r"(stride), "i"(Tile) : "memory");
+}
+template <int Tile>
+INLINE void zero() {
+  asm volatile("tilezero %%tmm%c0" : : "i"(Tile));
+}
+
+enum class Product { kBfloat16, kInt8 };
+
+template <Product Kind, int Half, int Side>
+INLINE void multiply() {
+#define TILE_PRODUCT(name)                          \
+  asm volatile(name " %%tmm%c0, %%tmm%c1, %%tmm%c2" \
+               :                                    \
+               : "i"(kWeights + Side), "i"(kInputs + Half), "i"(kSums + 2 * Half + Side))
+  if constexpr (Kind == Product::kBfloat16) TILE_PRODUCT("tdpbf16ps");
+  if constexpr (Kind == Product::kInt8) TILE_PRODUCT("tdpbssd");
+#undef TILE_PRODUCT
+}
+
+// The rest take a panel's two sides together. `Half` chooses between the two tiles of inputs, and their sums.
+
+INLINE void load_weights(const void* words) {
+  load<kWeights>(words, 2 * sizeof(Ints));
+  load<kWeights + 1>(static_cast<const Ints*>(words) + 1, 2 * sizeof(Ints));
+}
+template <Product Kind, int Half>
+INLINE void add_products(const void* inputs, int64_t stride) {
+  load<kInputs + Half>(inputs, stride);
+  multiply<Kind, Half, 0>();
+  multiply<Kind, Half, 1>();
+}
+template <int Half>
+INLINE void zero_sums() {
+  zero<kSums + 2 * Half>();
+  zero<kSums + 2 * Half + 1>();
+}
+template <int Half>
+INLINE void store_sums(void* sums, int64_t stride = kSumBytes) {
+  store<kSums + 2 * Half>(sums, stride);
+  store<kSums + 2 * Half + 1>(static_cast<Floats*>(sums) + 1, stride);
+}
+
+// Calls `body` with 0, and with 1 if there are two halves, as compile-time constants.
+template <int Halves, class Body>
+INLINE void for_halves(const Body& body) {
+  body(std::integral_constant<int, 0>{});
+  if constexpr (Halves > 1) body(std::integral_constant<int, 1>{});
+}
+
+}  // namespace pallasite::tiles

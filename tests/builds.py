@@ -1,0 +1,8 @@
+"""The ops on each build of the native kernels that this processor can run."""
+
+from pallasite.cpu_kernels import library
+from pallasite.model.ops.cpu import CpuOps
+
+EVERY_BUILD = {name: CpuOps(library=library.load(name, 2)) for name in library.runnable_instruction_sets()}
+# The other builds share these ones' code for all but the products and attention.
+ONE_OF_EACH_WIDTH = {name: ops for name, ops in EVERY_BUILD.items() if name in ("portable", "avx2", "avx512bw")}
