@@ -3,6 +3,10 @@
 #include "attention_context.h"
 #include "threads.h"
 
+#if defined(PALLASITE_AMX)
+#include "attention_amx.h"
+#endif
+
 namespace pallasite {
 namespace {
 
@@ -20,14 +24,15 @@ Span span_after(Span span, const std::vector<QueryTile>& tiles) {
   return span.tile == &tiles.back() ? Span{} : Span{span.tile + 1, span.tile[1].first_span()};
 }
 
+template <class Element>
 void cut_into_tiles(const Attention& a, std::vector<QueryTile>& tiles) {
   const int64_t group = a.heads / a.kv_heads;
   tiles.clear();
   for (int64_t sequence = 0; sequence < a.sequences; sequence++) {
     const int64_t first = a.query_starts[sequence] * group, end = a.query_starts[sequence + 1] * group;
     for (int64_t kv_head = 0; kv_head < a.kv_heads; kv_head++) {
-      for (int64_t query = first; query < end; query += kTileRows) {
-        const int rows = std::min<int64_t>(kTileRows, end - query);
+      for (int64_t query = first; query < end; query += kQueryRows<Element>) {
+        const int rows = std::min<int64_t>(kQueryRows<Element>, end - query);
         const int oldest = a.window ? std::max<int64_t>(0, a.positions[query / group] - a.window + 1) : 0;
         const int newest = a.positions[(query + rows - 1) / group];
         tiles.push_back({a.page_table + sequence * a.max_pages, kv_head, query, rows, oldest, newest + 1, 0});
@@ -56,7 +61,7 @@ void gather_blocks(const std::vector<QueryTile>& tiles, std::vector<TileBlock>& 
 
 template <class Element>
 void attend_tile(const Attention& a, const QueryTile& tile, const std::vector<QueryTile>& tiles) {
-  alignas(kCacheLine) float room[2][kTileRows * (kMaxHeadSize + kLanes)];
+  alignas(kCacheLine) float room[2][kQueryRows<Element> * (kMaxHeadSize + kLanes)];
   const Partials result{room[0], a.value_width}, span_result{room[1], a.value_width};
   TileAttention<Element> attention;
   attention.begin(a, tile);
@@ -74,8 +79,9 @@ void attend_block(const Attention& a, TileBlock block) {
   static thread_local Scratch<float> context_room, result_room;
   static thread_local std::vector<TileAttention<Element>> attentions(kMostWidenedTiles);
   WidenedContext<Element> context(a, context_room.take(WidenedContext<Element>::floats_needed(a)));
-  const Partials results{result_room.take((block.count + 1) * kTileRows * (a.value_width + kLanes)), a.value_width};
-  const Partials span_result = results.from(block.count * kTileRows);
+  const Partials results{result_room.take((block.count + 1) * kQueryRows<Element> * (a.value_width + kLanes)),
+                         a.value_width};
+  const Partials span_result = results.from(block.count * kQueryRows<Element>);
   for (int index = 0; index < block.count; index++) {
     attentions[index].begin(a, block.tiles[index]);
     attentions[index].load_queries();
@@ -89,10 +95,11 @@ void attend_block(const Attention& a, TileBlock block) {
       const Span own{&block.tiles[index], span.number};
       if (own.from() >= own.to()) continue;
       attentions[index].attend_span(own, context, span_result);
-      attentions[index].fold(results.from(index * kTileRows), span_result, own.number == own.tile->first_span());
+      attentions[index].fold(results.from(index * kQueryRows<Element>), span_result,
+                             own.number == own.tile->first_span());
     }
   }
-  for (int index = 0; index < block.count; index++) attentions[index].store(results.from(index * kTileRows));
+  for (int index = 0; index < block.count; index++) attentions[index].store(results.from(index * kQueryRows<Element>));
 }
 
 template <class Element>
@@ -112,7 +119,7 @@ void attend_by_span(const Attention& a, std::vector<QueryTile>& tiles) {
   int64_t spans = 0;
   for (QueryTile& tile : tiles) tile.first_partial = spans, spans += tile.spans();
   static thread_local Scratch<float> scratch;
-  const Partials partials{scratch.take(spans * kTileRows * (a.value_width + kLanes)), a.value_width};
+  const Partials partials{scratch.take(spans * kQueryRows<Element> * (a.value_width + kLanes)), a.value_width};
   parallel_for(spans, [&](int64_t index) {
     const QueryTile& tile =
         std::partition_point(tiles.begin(), tiles.end(), [&](auto& t) { return t.first_partial <= index; })[-1];
@@ -121,26 +128,32 @@ void attend_by_span(const Attention& a, std::vector<QueryTile>& tiles) {
     attention.load_queries();
     const Span span{&tile, int(tile.first_span() + index - tile.first_partial)};
     PagedContext<Element> context(a, span, span_after(span, tiles));
-    attention.attend_span(span, context, partials.from(index * kTileRows));
+    attention.attend_span(span, context, partials.from(index * kQueryRows<Element>));
   });
   for (const QueryTile& tile : tiles) {
     TileAttention<Element> attention;
     attention.begin(a, tile);
-    const Partials result = partials.from(tile.first_partial * kTileRows);
-    for (int span = 1; span < tile.spans(); span++) attention.fold(result, result.from(span * kTileRows), false);
+    const Partials result = partials.from(tile.first_partial * kQueryRows<Element>);
+    for (int span = 1; span < tile.spans(); span++)
+      attention.fold(result, result.from(span * kQueryRows<Element>), false);
     attention.store(result);
   }
+}
+
+template <class Element>
+void attend_to(const Attention& a) {
+  static thread_local std::vector<QueryTile> tiles;
+  cut_into_tiles<Element>(a, tiles);
+  int64_t(tiles.size()) < 8 * thread_count() ? attend_by_span<Element>(a, tiles) : attend_by_block<Element>(a, tiles);
 }
 
 }  // namespace
 
 void attend(const Attention& a) {
-  static thread_local std::vector<QueryTile> tiles;
-  cut_into_tiles(a, tiles);
-  with_element(a.format, [&](auto* element) {
-    using Element = std::remove_pointer_t<decltype(element)>;
-    int64_t(tiles.size()) < 8 * thread_count() ? attend_by_span<Element>(a, tiles) : attend_by_block<Element>(a, tiles);
-  });
+#if defined(PALLASITE_AMX)
+  if (a.format == CacheType::kBfloat16) return attend_to<Bfloat16>(a);
+#endif
+  with_element(a.format, [&](auto* element) { attend_to<std::remove_pointer_t<decltype(element)>>(a); });
 }
 
 }  // namespace pallasite

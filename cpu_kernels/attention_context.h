@@ -1,4 +1,4 @@
-// The two ways to multiply by a span's keys and values. Both add each sum's products in the same order.
+// The two ways to multiply by a span's keys and values on vectors. Both add each sum's products in the same order.
 #pragma once
 
 #include "attention_tile.h"
@@ -10,7 +10,8 @@ class PageFetcher {
  public:
   static constexpr int kPages = kSpan / kPageSize;
 
-  PageFetcher(const Attention& a, Span span, const void* pool, int64_t block_bytes) : left_(block_bytes) {
+  PageFetcher(const Attention& a, Span span, const void* pool, int64_t block_bytes)
+      : left_(span.tile ? block_bytes : 0) {
     if (!span.tile) return;
     for (int page = span.from() / kPageSize; page * kPageSize < span.to(); page++) {
       const int64_t block = span.tile->pages[page] * a.kv_heads + span.tile->kv_head;
@@ -22,6 +23,11 @@ class PageFetcher {
     if (left_ <= 0) return;
     for (int page = 0; page < count_; page++) prefetch(ends_[page] - left_);
     left_ -= kCacheLine;
+  }
+
+  // Keeps pace with a reader of so many bytes.
+  INLINE void advance(int bytes) {
+    for (; bytes > 0; bytes -= kPages * kCacheLine) advance();
   }
 
   void finish() {

@@ -8,7 +8,12 @@ namespace pallasite {
 constexpr int kSpan = 256;
 constexpr float kMasked = -1e30f;
 
-// Up to kTileRows queries that read one KV head of one sequence. Query i is head i % group of token i / group.
+template <class Element>
+constexpr bool kOnAmx = std::is_same_v<Element, Bfloat16>;
+template <class Element>
+constexpr int kQueryRows = kOnAmx<Element> ? 16 : kTileRows;
+
+// Up to kQueryRows queries that read one KV head of one sequence. Query i is head i % group of token i / group.
 struct QueryTile {
   const int32_t* pages;
   int64_t kv_head, first_query;
@@ -83,12 +88,18 @@ class TileAttention {
   // `context` multiplies by the span's keys and values, wherever it holds them.
   template <class Context>
   void attend_span(Span span, Context& context, Partials out) const {
-    alignas(kCacheLine) float scores[kTileRows * kScoreStride];
-    with_rows(tile_->rows,
-              [&](auto rows) { context.template multiply_keys<decltype(rows)::value>(span, queries_, scores); });
-    weigh(span, scores, out);
-    with_rows(tile_->rows,
-              [&](auto rows) { context.template multiply_values<decltype(rows)::value>(span, scores, out); });
+    alignas(kCacheLine) float scores[kQueryRows<Element> * kScoreStride];
+    if constexpr (kOnAmx<Element>) {
+      context.multiply_keys(tile_->rows, span, queries_, scores);
+      weigh(span, scores, out);
+      context.multiply_values(tile_->rows, span, scores, out);
+    } else {
+      with_rows(tile_->rows,
+                [&](auto rows) { context.template multiply_keys<decltype(rows)::value>(span, queries_, scores); });
+      weigh(span, scores, out);
+      with_rows(tile_->rows,
+                [&](auto rows) { context.template multiply_values<decltype(rows)::value>(span, scores, out); });
+    }
   }
 
   void fold(Partials into, Partials span, bool first) const {
@@ -188,8 +199,8 @@ class TileAttention {
 
   const Attention* a_;
   const QueryTile* tile_;
-  int64_t tokens_[kTileRows], heads_[kTileRows];
-  alignas(kCacheLine) float queries_[kTileRows * kQueryStride];
+  int64_t tokens_[kQueryRows<Element>], heads_[kQueryRows<Element>];
+  alignas(kCacheLine) float queries_[kQueryRows<Element> * kQueryStride];
 };
 
 }  // namespace pallasite

@@ -4,6 +4,10 @@
 #include "cache_codes.h"
 #include "threads.h"
 
+#if defined(PALLASITE_AMX)
+#include "bfloat16.h"
+#endif
+
 namespace pallasite {
 namespace {
 
@@ -27,9 +31,49 @@ void write_token(const Attention& a, int64_t token) {
   }
 }
 
+#if defined(PALLASITE_AMX)
+
+// In the layout of attention_amx.h.
+void write_token_in_pairs(const Attention& a, int64_t token) {
+  const int64_t offset = a.positions[token] % kPageSize, block_size = a.head_size * kPageSize;
+  for (int64_t head = 0; head < a.kv_heads; head++) {
+    const int64_t block = a.token_pages[token] * a.kv_heads + head;
+    float key[kMaxHeadSize];
+    copy_rotated(a, token, a.heads + head, key);
+    const float* value = head_of(a, token, a.heads + a.kv_heads + head);
+    Bfloat16* keys = static_cast<Bfloat16*>(a.keys) + block * block_size + 2 * offset;
+    Bfloat16* values =
+        static_cast<Bfloat16*>(a.values) + block * block_size + offset / 2 * 2 * a.head_size + offset % 2;
+    for (int64_t at = 0; at < a.head_size; at += kPanel) {
+      const Ints key_pairs = to_bfloat16(load(key + at), load(key + at + kLanes));
+      for (int pair = 0; pair < kLanes; pair++) write(keys + (at + 2 * pair) * kPageSize, key_pairs[pair]);
+      const WideShorts elements = (WideShorts)to_bfloat16(load(value + at), load(value + at + kLanes));
+      for (int element = 0; element < kPanel; element++) write(values + 2 * (at + element), elements[element]);
+    }
+  }
+}
+
+// A page's values are multiplied all at once, and a stale NaN would survive a weight of zero.
+void clear_new_pages(const Attention& a) {
+  const int64_t page_bytes = a.kv_heads * kPageSize * a.head_size * sizeof(Bfloat16);
+  for (int64_t token = 0; token < a.query_starts[a.sequences]; token++) {
+    if (a.positions[token] % kPageSize == 0)
+      std::memset(static_cast<char*>(a.values) + a.token_pages[token] * page_bytes, 0, page_bytes);
+  }
+}
+
+#endif
+
 }  // namespace
 
 void write_cache(const Attention& a) {
+#if defined(PALLASITE_AMX)
+  if (a.format == CacheType::kBfloat16) {
+    clear_new_pages(a);
+    return parallel_rows(a.query_starts[a.sequences], a.kv_heads * a.head_size,
+                         [&](int64_t token) { write_token_in_pairs(a, token); });
+  }
+#endif
   with_element(a.format, [&](auto* element) {
     parallel_rows(a.query_starts[a.sequences], 8 * a.kv_heads * a.head_size,
                   [&](int64_t token) { write_token<std::remove_pointer_t<decltype(element)>>(a, token); });

@@ -5,9 +5,6 @@
 
 namespace pallasite {
 
-struct Bfloat16 {
-  uint16_t bits;
-};
 struct E8m0 {
   uint8_t bits;
 };

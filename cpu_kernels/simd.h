@@ -48,6 +48,9 @@ using WideShorts = VectorOf<int16_t, 2 * kLanes>::Type;
 struct Half {
   uint16_t bits;
 };
+struct Bfloat16 {
+  uint16_t bits;
+};
 struct Bfloat16Pair {
   int32_t bits;
 };

@@ -57,9 +57,9 @@ INLINE void multiply() {
 
 // The rest take a panel's two sides together. `Half` chooses between the two tiles of inputs, and their sums.
 
-INLINE void load_weights(const void* words) {
-  load<kWeights>(words, 2 * sizeof(Ints));
-  load<kWeights + 1>(static_cast<const Ints*>(words) + 1, 2 * sizeof(Ints));
+INLINE void load_weights(const void* words, int64_t stride = 2 * sizeof(Ints)) {
+  load<kWeights>(words, stride);
+  load<kWeights + 1>(static_cast<const Ints*>(words) + 1, stride);
 }
 template <Product Kind, int Half>
 INLINE void add_products(const void* inputs, int64_t stride) {

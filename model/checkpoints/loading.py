@@ -40,7 +40,7 @@ from pallasite.model.families.checkpoint_config import CheckpointConfig
 from pallasite.model.families.unknown_settings import refuse_unknown_settings
 from pallasite.model.formats.weight_format import FLOAT_FORMATS
 from pallasite.model.loaded import Model, Stage
-from pallasite.model.ops.choice import Types, choose_ops, choose_types
+from pallasite.model.ops.choice import Types, choose_cache, choose_ops, choose_types
 from pallasite.model.ops.mixer_specs import of_first_device
 from pallasite.model.ops.reference import Ops
 from pallasite.model.weights import Loader, Source, WeightFormats, Weights
@@ -179,7 +179,7 @@ class Blueprint:
         ops, problems = choose_ops(device, kernels, types, specs, sorted({*formats.used, *routers}))
         for problem in problems:
             warnings.warn(f"{problem} `pallasite doctor` has the details.", stacklevel=1)
-        return self.build(groups, ops, formats, types.cache, progress)
+        return self.build(groups, ops, formats, choose_cache(ops, types, specs), progress)
 
     def build(
         self,

@@ -8,11 +8,15 @@ from typing import Any, NamedTuple
 from pallasite.cpu_kernels import library, machine
 from pallasite.model.errors import OptionError
 from pallasite.model.ops import cards
+from pallasite.model.ops.attention_types import AttentionSpec
 from pallasite.model.ops.cpu import CpuOps, PlainCpuOps
+from pallasite.model.ops.cpu.products import MOST_OUTPUTS_UNROUNDED
+from pallasite.model.ops.latent_types import LatentSpec
 from pallasite.model.ops.mixer_specs import MixerSpec
 from pallasite.model.ops.reference import Ops
 
 KERNELS_BY_PLATFORM = {"cpu": library.INSTRUCTION_SETS, "gpu": ("triton", "mosaic")}
+TILE_WIDTH = 32  # bfloat16 numbers in a row of an AMX tile
 
 
 class Types(NamedTuple):
@@ -65,6 +69,21 @@ def choose_ops(
         if kernels != "auto":
             raise OptionError(f"kernels={kernels!r} cannot be used: {error}") from None
         return PlainCpuOps(), [f"Running on plain XLA, several times slower than on the native CPU kernels: {error}."]
+
+
+def choose_cache(ops: Ops, types: Types, specs: Sequence[MixerSpec]) -> str:
+    """`types.cache`, unless the kernels are much faster on another type of its size."""
+    has_amx = isinstance(ops, CpuOps) and ops.library.instruction_set == "amx"
+    if not has_amx or (types.weights, types.cache) != ("bfloat16", "float16"):
+        return types.cache
+    paged = [spec for spec in specs if isinstance(spec, AttentionSpec | LatentSpec)]
+    return "bfloat16" if paged and all(map(_gains_from_tiles, paged)) else types.cache
+
+
+def _gains_from_tiles(spec: MixerSpec) -> bool:
+    if not isinstance(spec, AttentionSpec):
+        return False
+    return spec.head_size % TILE_WIDTH == 0 and spec.heads * spec.head_size > MOST_OUTPUTS_UNROUNDED
 
 
 def _thread_count() -> int:

@@ -24,7 +24,7 @@ def doctor(
 
     from pallasite.model.checkpoints.loading import Blueprint
     from pallasite.model.ops.attention_types import AttentionSpec
-    from pallasite.model.ops.choice import choose_ops, choose_types
+    from pallasite.model.ops.choice import choose_cache, choose_ops, choose_types
     from pallasite.model.weights import WeightFormats
     from pallasite.runtime.execution import memory, placement
 
@@ -41,6 +41,7 @@ def doctor(
         types = choose_types(device, "bfloat16", *wanted)
         formats = WeightFormats(types.weights, options.quantization)
     ops, problems = choose_ops(device, options.kernels, types, specs, formats.used)
+    cache = choose_cache(ops, types, specs)
     if options.kernels != "auto":
         problems.insert(0, f"you asked for --kernels {options.kernels}")
     lines = [
@@ -48,7 +49,7 @@ def doctor(
         *((name, version) for name in PACKAGES if (version := _version(name))),
         ("Devices", f"{jax.device_count()} x {device.device_kind}"),
         ("Free memory", f"{memory.free_host_bytes() / 2**30:.1f} GiB on the host"),
-        ("Types", f"{' and '.join(formats.used)} weights, {types.activations} activations, {types.cache} cache"),
+        ("Types", f"{' and '.join(formats.used)} weights, {types.activations} activations, {cache} cache"),
         ("Kernels", ops.describe()),
         *(("Why", reason) for reason in problems or [_usual_reason(device.platform)]),
     ]

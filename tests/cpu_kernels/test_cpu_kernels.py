@@ -152,8 +152,8 @@ def dense_attention(qkv, angles, spec, cache_dtype):
         return np.concatenate([low * cos - high * sin, high * cos + low * sin], -1)
 
     def cached(x):
-        if cache_dtype.startswith("float"):
-            return x.astype(cache_dtype).astype(float)
+        if "float" in cache_dtype:
+            return x.astype(jnp.dtype(cache_dtype)).astype(float)
         scale = np.abs(x).max(-1, keepdims=True) / (127 if cache_dtype == "int8" else 448)
         return (np.rint(x / scale) if cache_dtype == "int8" else (x / scale).astype(jnp.float8_e4m3fn)) * scale.astype(
             float
@@ -161,7 +161,8 @@ def dense_attention(qkv, angles, spec, cache_dtype):
 
     q, k, v = np.split(qkv.reshape(len(qkv), -1, spec.head_size), [spec.heads, spec.heads + spec.kv_heads], 1)
     k, v = (np.repeat(cached(x), spec.heads // spec.kv_heads, 1).swapaxes(0, 1) for x in (rotated(k), v))
-    scores = rotated(q).swapaxes(0, 1) @ k.swapaxes(1, 2) * spec.scale
+    as_multiplied = cached if cache_dtype == "bfloat16" else np.asarray
+    scores = as_multiplied(rotated(q)).swapaxes(0, 1) @ k.swapaxes(1, 2) * spec.scale
     scores = spec.soft_cap * np.tanh(scores / spec.soft_cap) if spec.soft_cap else scores
     distance = np.arange(len(q)) - np.arange(len(q))[:, None]
     scores = scores + np.reshape(spec.alibi_slopes or 0, (-1, 1, 1)) * distance
@@ -190,7 +191,21 @@ ATTENTION_CASES = [
 @pytest.mark.parametrize(("spec", "cache_dtype"), ATTENTION_CASES, ids=[dtype for _, dtype in ATTENTION_CASES])
 @pytest.mark.parametrize("name", [*ONE_OF_EACH_WIDTH, "xla-cpu"])
 def test_paged_attention_matches_dense_attention_with_nan_in_unused_pages(name, spec, cache_dtype):
-    ops, lengths = ALL_OPS[name], (530, 33, 65)
+    # A key that lies on a rounding boundary may fall either way, so the error is taken over the whole batch.
+    assert attention_error(ALL_OPS[name], spec, cache_dtype) < 2e-4
+
+
+@pytest.mark.skipif("amx" not in EVERY_BUILD, reason="needs AMX")
+@pytest.mark.parametrize(
+    "spec", [AttentionSpec(15, 5, 64, 0.2), AttentionSpec(2, 2, 96, 0.1, 70, soft_cap=2.0, alibi_slopes=(0.5, 0.01))]
+)
+def test_attention_on_amx_is_off_by_no_more_than_the_rounding_of_its_weights(spec):
+    assert attention_error(EVERY_BUILD["amx"], spec, "bfloat16") < 2**-9
+
+
+def attention_error(ops, spec, cache_dtype):
+    """The largest of several steps, which read and decode three sequences."""
+    lengths, errors = (530, 33, 65), []
     qkv = normal(3, 530, (spec.heads + 2 * spec.kv_heads) * spec.head_size)
     angles = normal(530, spec.head_size // 2)
     expected = [dense_attention(qkv[s, :n], angles[:n], spec, cache_dtype) for s, n in enumerate(lengths)]
@@ -205,5 +220,5 @@ def test_paged_attention_matches_dense_attention_with_nan_in_unused_pages(name, 
         rotation = Rotation(np.cos(angles[batch.positions]), np.sin(angles[batch.positions]))
         attended, pages = jax.jit(ops.attention, static_argnums=4)(rows, rotation, pages, batch, spec)
         wanted = np.stack([expected[s][p] for s, p in zip(ids, positions, strict=True)])
-        # A key that lies on a rounding boundary may fall either way, so the error is taken over the whole batch.
-        assert np.linalg.norm(np.asarray(attended)[: len(ids)] - wanted) < 2e-4 * np.linalg.norm(wanted)
+        errors.append(np.linalg.norm(np.asarray(attended)[: len(ids)] - wanted) / np.linalg.norm(wanted))
+    return np.max(errors)

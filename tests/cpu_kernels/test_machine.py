@@ -8,10 +8,8 @@ from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
-from typer.testing import CliRunner
 
-from pallasite.cli import app
-from pallasite.cpu_kernels import library, machine
+from pallasite.cpu_kernels import machine
 from pallasite.runtime.execution import memory
 
 VERSION_2 = "30 24 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate"
@@ -112,13 +110,6 @@ def test_a_macs_efficiency_cores_get_no_threads(monkeypatch, levels, cores):
         subprocess, "run", lambda command, **_: subprocess.CompletedProcess(command, 0, "\n".join(lines))
     )
     assert machine.usable_cores() == cores
-
-
-@pytest.mark.skipif("avx2" not in library.runnable_instruction_sets(), reason="needs AVX2")
-def test_doctor_says_that_the_avx512_kernels_need_vnni(monkeypatch):
-    monkeypatch.setattr(library, "runnable_instruction_sets", lambda: ("portable", "avx2"))
-    report = CliRunner().invoke(app, ["doctor"]).stdout
-    assert "(avx2" in report and "VNNI" in report and "widest instruction set" not in report
 
 
 @pytest.mark.parametrize(

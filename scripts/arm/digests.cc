@@ -1,0 +1,105 @@
+// Prints a digest of what the products and attention give for seeded inputs, in each format. See scripts/check-arm.
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <random>
+#include <vector>
+
+#include "attention.h"
+#include "matmul.h"
+#include "simd.h"
+#include "threads.h"
+
+using namespace pallasite;
+
+namespace {
+
+std::mt19937 random_bits(0);
+
+std::vector<float> random_floats(size_t count) {
+  std::vector<float> values(count);
+  for (float& value : values) value = int(random_bits() % 4001 - 2000) / 1024.f;
+  return values;
+}
+
+void print_digest(const char* kernel, int format, int rows, const std::vector<float>& values) {
+  uint64_t digest = 0;
+  for (float value : values) {
+    if (!std::isfinite(value)) std::fprintf(stderr, "%s %d is not finite\n", kernel, format), std::exit(1);
+    digest = digest * 1099511628211 + read<uint32_t>(&value);
+  }
+  std::printf("%s, format %d, %d rows: %016llx\n", kernel, format, rows, (unsigned long long)digest);
+}
+
+void check_product(WeightFormat format, int code_bits, int group_size) {
+  constexpr int kInputs = 160, kOutputs = 45, kPanelBytes = 8192;
+  // Without their two highest exponent bits, bytes are finite in every float type. Integer codes may be any.
+  constexpr int kCodesAt = 1024;
+  const bool has_float_codes =
+      format <= WeightFormat::kFloat16 || format == WeightFormat::kFp8 || format == WeightFormat::kScaledFp8;
+  std::vector<char> panels(divide_up(kOutputs, kPanel) * kPanelBytes);
+  for (size_t at = 0; at < panels.size(); at++)
+    panels[at] = at % kPanelBytes >= kCodesAt && !has_float_codes ? random_bits() : (random_bits() & 0x8f) | 0x30;
+  const int center = code_bits < 8 ? 1 << (code_bits - 1) : 0;
+  const Scheme scheme{512,
+                      0,
+                      0,
+                      kCodesAt,
+                      code_bits,
+                      center,
+                      group_size,
+                      1 << 30,
+                      NumberType::kFloat16,
+                      NumberType::kUint8,
+                      NumberType::kNone,
+                      false,
+                      1};
+  const float levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+  const PackedMatrix weights{format, kOutputs, kInputs, panels.data(), kPanelBytes, scheme, levels, false};
+  for (int rows : {1, 3, 29}) {
+    const std::vector<float> x = random_floats(rows * kInputs), bias = random_floats(kOutputs);
+    std::vector<float> y(rows * kOutputs);
+    matmul(x.data(), rows, weights, bias.data(), y.data());
+    print_digest("product", int(format), rows, y);
+  }
+}
+
+void check_attention(CacheType format) {
+  constexpr int kHeads = 4, kKvHeads = 2, kHeadSize = 24, kPages = 10, kFused = kHeads + 2 * kKvHeads;
+  std::vector<float> keys(kPages * kKvHeads * kHeadSize * kPageSize), values(keys), key_scales(keys),
+      value_scales(keys);
+  const int32_t table[kPages] = {3, 1, 4, 0, 5, 9, 2, 6, 8, 7};
+  int position = 0;
+  for (int tokens : {300, 1}) {
+    std::vector<int32_t> positions, pages;
+    for (int token = 0; token < tokens; token++, position++)
+      positions.push_back(position), pages.push_back(table[position / kPageSize]);
+    const int32_t starts[] = {0, tokens};
+    const std::vector<float> qkv = random_floats(tokens * kFused * kHeadSize);
+    std::vector<float> out(tokens * kHeads * kHeadSize);
+    Attention a{};
+    a.heads = kHeads, a.kv_heads = a.scale_heads = kKvHeads, a.fused_heads = kFused;
+    a.head_size = a.value_width = kHeadSize, a.scale = 0.2f;
+    a.sequences = 1, a.max_pages = kPages, a.page_table = table;
+    a.positions = positions.data(), a.token_pages = pages.data(), a.query_starts = starts;
+    a.qkv = qkv.data(), a.out = out.data();
+    a.format = format, a.keys = keys.data(), a.values = values.data();
+    a.key_scales = key_scales.data(), a.value_scales = value_scales.data();
+    write_cache(a);
+    attend(a);
+    print_digest("attention", int(format), tokens, out);
+  }
+}
+
+}  // namespace
+
+int main() {
+  set_thread_count(2);
+  for (int format = 0; format <= int(WeightFormat::kScaledFloatLevels); format++)
+    check_product(WeightFormat(format), 8, 32);
+  for (int bits = 2; bits <= 6; bits++) {
+    for (int group_size : {16, 32}) check_product(WeightFormat::kScaledIntegers, bits, group_size);
+  }
+  for (CacheType format : {CacheType::kFloat32, CacheType::kFloat16, CacheType::kInt8, CacheType::kFp8})
+    check_attention(format);
+}

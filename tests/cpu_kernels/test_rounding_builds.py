@@ -1,0 +1,43 @@
+"""Through the engine, on a model wide enough for the builds that multiply bfloat16 to round."""
+
+import numpy as np
+import pytest
+import tiny
+from builds import EVERY_BUILD
+
+from pallasite import LLM, SamplingParams
+
+WIDE = {
+    "hidden_size": 544,
+    "intermediate_size": 288,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "head_dim": 64,
+}
+PROMPTS = [tiny.random_prompt(length, seed=length) for length in (300, 33, 5)]
+
+pytestmark = pytest.mark.parametrize("build", [name for name in ("avx512_bf16", "amx") if name in EVERY_BUILD])
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tiny.write_llama(tmp_path_factory.mktemp("wide"), **WIDE)
+
+
+def test_a_decoded_token_has_the_bits_that_it_has_in_any_chunk_of_a_prompt(folder, build):
+    llm = LLM(folder, kernels=build, max_num_batched_tokens=16, enable_prefix_caching=False)
+    results = llm.generate(PROMPTS, SamplingParams(max_tokens=40, seed=0, logprobs=0, ignore_eos=True))
+    in_one_chunk = LLM(folder, kernels=build)
+    for result in results:
+        [reply] = result.outputs
+        [scores] = in_one_chunk.score({"prompt_token_ids": result.prompt_token_ids + reply.token_ids})
+        decoded = [logprobs[token].logprob for token, logprobs in zip(reply.token_ids, reply.logprobs, strict=True)]
+        assert scores[-40:].tolist() == decoded
+
+
+def test_rounding_costs_little_and_float32_has_none(folder, build):
+    def error(**options):
+        return np.abs(LLM(folder, kernels=build, **options).score(PROMPTS[0])[0] - exact).mean()
+
+    [exact] = LLM(folder, kernels="xla", dtype="float32").score(PROMPTS[0])
+    assert error(dtype="float32") < 1e-4 < error() < 0.02
