@@ -6,11 +6,15 @@ from pathlib import Path
 
 from pallasite.model.checkpoints import saved
 from pallasite.model.checkpoints.loading import Blueprint
+from pallasite.model.config import ModelConfig
 from pallasite.model.errors import OptionError
 from pallasite.model.ops.reference import Ops
 from pallasite.model.training.calibration import round_calibrated
-from pallasite.model.training.named_tensors import NamedTensors, Windows
-from pallasite.model.training.pruning import keep_layers, layers_to_keep
+from pallasite.model.training.named_tensors import NamedTensors, Windows, divergences
+from pallasite.model.training.narrow_config import narrow_config_file
+from pallasite.model.training.pruning import layers_to_keep
+from pallasite.model.training.refitting import prune_and_refit
+from pallasite.model.training.widths import Widths
 from pallasite.model.weights import WeightFormats
 from pallasite.progress import progress_bar
 from pallasite.runtime.text.tokenizer import Tokenizer
@@ -26,13 +30,18 @@ PROBE_WINDOWS, PROBE_LENGTH = 4, 128  # the text runs once for each layer when t
 class Recipe:
     quantization: str | None
     text: Path | None
-    tokens: int  # that rounding is fitted to; distilling takes half as many more
+    tokens: int  # that each matrix is fitted to; distilling end to end takes half as many more
     drop_layers: int
+    widths: Widths
+
+    @property
+    def prunes(self) -> bool:
+        return bool(self.drop_layers or self.widths)
 
 
 @dataclass(frozen=True)
 class Corpus:
-    rounding: Windows
+    fitting: Windows
     distilling: Windows
     held_out: Windows
 
@@ -40,6 +49,9 @@ class Corpus:
 def compress(blueprint: Blueprint, output: Path, recipe: Recipe, overwrite: bool, say: Callable[[str], None]) -> int:
     """Returns the size of the saved weights in bytes."""
     _check(blueprint, recipe)
+    narrow, files = recipe.widths.applied_to(blueprint.config), blueprint.files_to_save
+    if recipe.widths:
+        files["config.json"] = narrow_config_file(files["config.json"], recipe.widths)
     corpus = recipe.text and _read_corpus(recipe.text, blueprint, recipe.tokens, say)
     formats, origin = WeightFormats(blueprint.stored_dtype, recipe.quantization), blueprint.origin
     with progress_bar("Loading") as progress:
@@ -49,28 +61,16 @@ def compress(blueprint: Blueprint, output: Path, recipe: Recipe, overwrite: bool
     del stage
     if corpus:
         teacher = weights
-        if recipe.drop_layers:
-            with progress_bar("Ranking layers") as progress:
-                probes = corpus.rounding[:PROBE_WINDOWS, :PROBE_LENGTH]
-                kept = layers_to_keep(weights, recipe.drop_layers, probes, progress)
-            dropped = [str(layer) for layer in range(len(weights.config.layers)) if layer not in kept]
-            say(f"Dropped layer{'s' * (len(dropped) > 1)} {', '.join(dropped)}.")
+        if recipe.prunes:
+            kept = _choose_layers(teacher, recipe.drop_layers, corpus, say)
             origin = replace(origin, layers=tuple(origin.layers[i] if origin.layers else i for i in kept))
-            weights = _distil(keep_layers(weights, kept), teacher, corpus, say)
+            weights = _prune(teacher, kept, narrow, corpus, say)
         if recipe.quantization:
             with progress_bar("Rounding") as progress:
-                weights = round_calibrated(weights, formats, corpus.rounding, progress)
-            say(f"Rounded to {recipe.quantization} on {corpus.rounding.size:,} tokens.")
+                weights = round_calibrated(weights, formats, corpus.fitting, progress)
+            say(f"Rounded to {recipe.quantization} on {corpus.fitting.size:,} tokens.")
             weights = _distil(weights, teacher, corpus, say)
-    saved.save(
-        output,
-        list(weights.tensors),
-        weights.tensors.__getitem__,
-        formats,
-        origin,
-        blueprint.files_to_save,
-        overwrite=overwrite,
-    )
+    saved.save(output, list(weights.tensors), weights.tensors.__getitem__, formats, origin, files, overwrite=overwrite)
     return sum(tensor.nbytes for tensor in weights.tensors.values())
 
 
@@ -78,10 +78,10 @@ def _check(blueprint: Blueprint, recipe: Recipe) -> None:
     layers = len(blueprint.config.layers)
     if recipe.text:
         blueprint.require_head("--calibrate")
-    if not recipe.quantization and not recipe.drop_layers:
-        raise OptionError("there is nothing to do; give --quantization, --drop-layers or both")
-    if recipe.drop_layers and not recipe.text:
-        raise OptionError("--drop-layers chooses the layers by a text; give one with --calibrate")
+    if not recipe.quantization and not recipe.prunes:
+        raise OptionError("there is nothing to do; give --quantization, --drop-layers, --mlp-width or --heads")
+    if recipe.prunes and not recipe.text:
+        raise OptionError("pruning chooses what to remove by a text; give one with --calibrate")
     if recipe.drop_layers >= layers:
         raise OptionError(f"--drop-layers is {recipe.drop_layers}, but the model has only {layers}; drop fewer")
     if recipe.text and blueprint.config.has_experts:
@@ -103,16 +103,36 @@ def _check(blueprint: Blueprint, recipe: Recipe) -> None:
 
 def _read_corpus(path: Path, blueprint: Blueprint, tokens: int, say: Callable[[str], None]) -> Corpus:
     length = min(WINDOW, blueprint.config.context_length)
-    rounding = -(-tokens // length)
-    distilling = -(-rounding // 2)
-    windows = sampled_windows(read_text(path), Tokenizer(blueprint.folder), length, HELD_OUT + rounding + distilling)
+    fitting = -(-tokens // length)
+    distilling = -(-fitting // 2)
+    windows = sampled_windows(read_text(path), Tokenizer(blueprint.folder), length, HELD_OUT + fitting + distilling)
     if len(windows) < 2 * HELD_OUT:
         raise OptionError(f"{path} has under {2 * HELD_OUT * length:,} tokens, too few to calibrate on; give more text")
     held_out, rest = windows[:HELD_OUT], windows[HELD_OUT:]
-    if len(rest) < rounding:
+    if len(rest) < fitting:
         say(f"{path} gives only {rest.size:,} of the {tokens:,} tokens wanted; a longer text would calibrate better.")
-    # Distilling learns most from text that the rounding was not fitted to; they overlap only if the text is short.
-    return Corpus(rest[:rounding], rest[-distilling:], held_out)
+    # Distilling learns most from text that the matrices were not fitted to; they overlap only if the text is short.
+    return Corpus(rest[:fitting], rest[-distilling:], held_out)
+
+
+def _choose_layers(weights: NamedTensors, drop: int, corpus: Corpus, say: Callable[[str], None]) -> list[int]:
+    layers = list(range(len(weights.config.layers)))
+    if not drop:
+        return layers
+    with progress_bar("Ranking layers") as progress:
+        kept = layers_to_keep(weights, drop, corpus.fitting[:PROBE_WINDOWS, :PROBE_LENGTH], progress)
+    say(f"Dropped layer{'s' * (drop > 1)} {', '.join(str(layer) for layer in layers if layer not in kept)}.")
+    return kept
+
+
+def _prune(
+    teacher: NamedTensors, kept: list[int], narrow: ModelConfig, corpus: Corpus, say: Callable[[str], None]
+) -> NamedTensors:
+    with progress_bar("Pruning") as progress:
+        cut, refitted = prune_and_refit(teacher, kept, narrow, corpus.fitting, progress)
+    before, after = divergences(teacher, [cut, refitted], corpus.held_out)
+    say(f"Pruned, and distilled matrix by matrix on {corpus.fitting.size:,} tokens: {_outcome(before, after)}.")
+    return _distil(refitted if after < before else cut, teacher, corpus, say)
 
 
 def _distil(student: NamedTensors, teacher: NamedTensors, corpus: Corpus, say: Callable[[str], None]) -> NamedTensors:
@@ -120,6 +140,10 @@ def _distil(student: NamedTensors, teacher: NamedTensors, corpus: Corpus, say: C
 
     with progress_bar("Distilling") as progress:
         student, before, after = distil(student, teacher, corpus.distilling, corpus.held_out, progress)
-    change = f"fell from {before:.4f} to {after:.4f}" if after < before else f"did not fall from {before:.4f}; undone"
-    say(f"Distilled on {corpus.distilling.size:,} tokens: KL divergence on held-out text {change}.")
+    say(f"Distilled end to end on {corpus.distilling.size:,} tokens: {_outcome(before, after)}.")
     return student
+
+
+def _outcome(before: float, after: float) -> str:
+    change = f"fell from {before:.4f} to {after:.4f}" if after < before else f"did not fall from {before:.4f}; undone"
+    return f"KL divergence on held-out text {change}"

@@ -1,6 +1,7 @@
 """The config.json of an export: the original's, changed to describe the model as it is now."""
 
 import json
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,7 @@ from pallasite.model.families.rope import LAYER_TYPES
 
 LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers")
 LAYER_NUMBERS = ("full_attn_idxs",)  # settings that list some of the layers
+HEADS_MUST_DIVIDE_WIDTH = ("llama", "gemma2", "gemma3_text")  # transformers 5 checks it, whatever head_dim says
 
 
 def exported_config(original: bytes, blueprint: Blueprint, is_tied: bool, dtype: str) -> bytes:
@@ -24,6 +26,7 @@ def exported_config(original: bytes, blueprint: Blueprint, is_tied: bool, dtype:
     for part in (values, text):
         part.update(tie_word_embeddings=is_tied, torch_dtype=dtype, dtype=dtype)
     if blueprint.origin.layers is not None:
+        warn_if_transformers_refuses(values)
         _keep_layers(text, blueprint.origin.layers)
         if text.get("model_type") == "smollm3":  # without this list, its layers' numbers say which have no rotation
             text["no_rope_layers"] = [int(layer.mixer.rotary is not None) for layer in wanted.layers]
@@ -35,6 +38,17 @@ def exported_config(original: bytes, blueprint: Blueprint, is_tied: bool, dtype:
             f"{blueprint.origin.model}, whose layers differ by their numbers; export the original"
         )
     return json.dumps(values, indent=2).encode()
+
+
+def warn_if_transformers_refuses(values: dict[str, Any]) -> None:
+    text = values.get("text_config") or values
+    kind, heads, width = (text.get(name) for name in ("model_type", "num_attention_heads", "hidden_size"))
+    if kind in HEADS_MUST_DIVIDE_WIDTH and heads and width and width % heads:
+        warnings.warn(
+            f"transformers 5 opens a {kind} only if its heads divide its width, and {heads} do not divide {width:,}; "
+            "Pallasite runs it, but for an export prune to another number of heads",
+            stacklevel=1,
+        )
 
 
 def _keep_layers(settings: dict[str, Any], kept: Sequence[int]) -> None:

@@ -33,7 +33,7 @@ class Origin:
 
     model: str
     revision: str | None = None
-    layers: tuple[int, ...] | None = None  # those of its layers that are left, if any were dropped
+    layers: tuple[int, ...] | None = None  # those of its layers that are left, if it was pruned in any way
 
 
 def with_layers(config: ModelConfig, kept: Sequence[int] | None) -> ModelConfig:

@@ -11,7 +11,7 @@ import optax
 from jaxtyping import Array, Float
 
 from pallasite.model.formats.matrix import Matrix
-from pallasite.model.training.named_tensors import NamedTensors, Windows, divergence
+from pallasite.model.training.named_tensors import NamedTensors, Windows, divergence, divergences
 from pallasite.model.training.ops import Adjusted, Adjustment
 from pallasite.model.weights import Name
 
@@ -53,11 +53,7 @@ def distil(
         gradients = jax.grad(loss)(changes, window, teacher.log_probabilities(window))
         changes, state = jax.block_until_ready(update(changes, gradients, state))
     trained = _changed(student, scaled(changes), _merged)
-    scores = []
-    for window in held_out[:, None]:
-        wanted = teacher.log_probabilities(window)
-        scores.append([divergence(wanted, each.log_probabilities(window)) for each in (student, trained)])
-    before, after = np.mean(scores, axis=0).tolist()
+    before, after = divergences(teacher, [student, trained], held_out)
     return (trained, before, after) if after < before else (student, before, before)
 
 

@@ -1,6 +1,6 @@
 """A model's weights by name, which compression replaces one by one, and how two models are compared."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,3 +32,12 @@ class NamedTensors:
 def divergence(original: Float[Array, "tokens vocab"], changed: Float[Array, "tokens vocab"]) -> Float[Array, ""]:
     """The mean Kullback-Leibler divergence, from log probabilities."""
     return (jnp.exp(original) * (original - changed)).sum(-1).mean()
+
+
+def divergences(original: NamedTensors, changed: Sequence[NamedTensors], windows: Windows) -> list[float]:
+    """Of each changed model. Only one window's logits are held at a time."""
+    scores = []
+    for window in windows[:, None]:
+        wanted = original.log_probabilities(window)
+        scores.append([divergence(wanted, each.log_probabilities(window)) for each in changed])
+    return np.mean(scores, axis=0).tolist()

@@ -28,6 +28,13 @@ def compress(
         typer.Option(min=512, help=f"More take longer and fit better. Default: {CALIBRATION_TOKENS:,}."),
     ] = None,
     drop_layers: Annotated[int, typer.Option(min=0, help="Remove this many layers, those that matter least.")] = 0,
+    mlp_width: Annotated[
+        int | None, typer.Option(min=1, help="Keep this many channels of each feed-forward, those that matter most.")
+    ] = None,
+    heads: Annotated[int | None, typer.Option(min=1, help="Keep this many attention heads in each layer.")] = None,
+    kv_heads: Annotated[
+        int | None, typer.Option(min=1, help="Keep this many KV heads in each layer, which also shrinks the cache.")
+    ] = None,
     revision: Annotated[str | None, typer.Option(help="Branch, tag or commit of a model on the hub.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a saved model in that folder.")] = False,
 ) -> None:
@@ -41,9 +48,11 @@ def compress(
     from pallasite import compression
     from pallasite.model.checkpoints.loading import Blueprint
     from pallasite.model.checkpoints.saved import check_destination
+    from pallasite.model.training.widths import Widths
 
     check_destination(output, overwrite)
-    recipe = compression.Recipe(quantization, calibrate, calibration_tokens or CALIBRATION_TOKENS, drop_layers)
+    tokens, widths = calibration_tokens or CALIBRATION_TOKENS, Widths(mlp_width, heads, kv_heads)
+    recipe = compression.Recipe(quantization, calibrate, tokens, drop_layers, widths)
     say = functools.partial(print, file=sys.stderr, flush=True)
     size = compression.compress(Blueprint.find(model, revision), output, recipe, overwrite, say)
     say(f"Saved {size / 1e6:,.1f} MB of weights in {output}.")

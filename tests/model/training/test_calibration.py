@@ -62,7 +62,7 @@ def test_pruning_drops_the_idle_layer_keeps_the_others_settings_and_distils(comm
         tensors[f"model.layers.1.{name}.weight"][:] = 0
     undistilled = tiny.write_checkpoint(tmp_path / "undistilled", config, tensors)
     before = divergence(command, undistilled, text_file, "--against", original)
-    assert divergence(command, tmp_path / "out", text_file) < 0.8 * before
+    assert divergence(command, tmp_path / "out", text_file) < 2 / 3 * before
 
 
 @pytest.mark.exhaustive
@@ -82,6 +82,10 @@ def test_other_families_and_formats_calibrate(family, quantization, command, tex
         ("--quantization int3", "quantization.*int3"),
         ("--drop-layers 1", "give one with --calibrate"),
         ("--quantization int4 --calibration-tokens 600", "give one with --calibrate"),
+        ("--mlp-width 50", "give one with --calibrate"),
+        ("--mlp-width 100 --calibrate {short}", "model has 100; ask for fewer"),
+        ("--heads 5 --calibrate {short}", "6 heads, 3 for each of 2 KV heads"),
+        ("--kv-heads 2 --calibrate {short}", "6 heads, 3 for each of 2 KV heads"),
         ("--drop-layers 2 --calibrate {short}", "has only 2"),
         ("--quantization int4 --calibrate {short}", "too few to calibrate"),
         ("--quantization int4 --calibrate {short}.absent", "cannot be read"),
