@@ -19,7 +19,7 @@ from pallasite.model.weights import WeightFormats
 from pallasite.progress import progress_bar
 from pallasite.runtime.text.tokenizer import Tokenizer
 from pallasite.sharding.mesh import DeviceGroup
-from pallasite.text_file import read_text, sampled_windows
+from pallasite.text_file import read_corpus, sampled_windows
 
 WINDOW = 256
 HELD_OUT = 2  # windows that only judge whether distilling helped
@@ -105,7 +105,7 @@ def _read_corpus(path: Path, blueprint: Blueprint, tokens: int, say: Callable[[s
     length = min(WINDOW, blueprint.config.context_length)
     fitting = -(-tokens // length)
     distilling = -(-fitting // 2)
-    windows = sampled_windows(read_text(path), Tokenizer(blueprint.folder), length, HELD_OUT + fitting + distilling)
+    windows = sampled_windows(read_corpus(path), Tokenizer(blueprint.folder), length, HELD_OUT + fitting + distilling)
     if len(windows) < 2 * HELD_OUT:
         raise OptionError(f"{path} has under {2 * HELD_OUT * length:,} tokens, too few to calibrate on; give more text")
     held_out, rest = windows[:HELD_OUT], windows[HELD_OUT:]
