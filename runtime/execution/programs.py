@@ -120,7 +120,9 @@ class Programs:
         return devices.distribute(lambda _: self._new_share_of_pool(stage))
 
     def new_slots(self) -> SlotTables:
-        return jax.tree.map(lambda row: np.zeros((self.capacity.num_slots, *row.shape), row.dtype), self._blank_slot)
+        """Views of one row, so that only the devices' copies take memory."""
+        slots = self.capacity.num_slots
+        return jax.tree.map(lambda row: np.broadcast_to(np.zeros_like(row), (slots, *row.shape)), self._blank_slot)
 
     def new_pending_rows(self) -> PendingRows:
         """The last turn of the sampler reads a whole bucket, which may reach past the step's rows."""
