@@ -13,7 +13,7 @@ from pallasite.cpu_kernels.builds import INSTRUCTION_SETS
 KERNELS = (
     "dense_attention",
     "dense_attention_backward",
-    "matmul",
+    "matmul_and_read_ahead",
     "grouped_matmul",
     "add_low_rank",
     "norm",
@@ -26,6 +26,7 @@ KERNELS = (
     "convolve",
     "delta_rule",
     "allocate",
+    "exchange",
 )
 
 
@@ -42,6 +43,11 @@ class Library:
 
     def target(self, kernel: str) -> str:
         return f"pallasite_{self.instruction_set}_{kernel}"
+
+    @property
+    def functions(self) -> ctypes.CDLL:
+        """Those that the host calls directly."""
+        return _open(self.instruction_set)
 
 
 def runnable_instruction_sets() -> tuple[str, ...]:

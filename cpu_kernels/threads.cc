@@ -7,6 +7,8 @@
 #include <mutex>
 #include <thread>
 
+#include "read_ahead.h"
+
 namespace pallasite {
 namespace {
 
@@ -23,14 +25,14 @@ inline void relax() {
 #endif
 }
 
-template <class Ready>
-bool spin_until(Ready ready) {
+template <class Ready, class Idle>
+bool spin_until(Ready ready, Idle idle) {
   if (ready()) return true;
   const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
   do {
     for (int spin = 0; spin < 16; spin++) {
       if (ready()) return true;
-      relax();
+      idle();
     }
   } while (std::chrono::steady_clock::now() < deadline);
   return false;
@@ -39,9 +41,9 @@ bool spin_until(Ready ready) {
 // Spins briefly, then sleeps: spinning on would starve the very thread that it waits for.
 class Signal {
  public:
-  template <class Ready>
-  void wait(Ready ready) {
-    if (spin_until(ready)) return;
+  template <class Ready, class Idle>
+  void wait(Ready ready, Idle idle) {
+    if (spin_until(ready, idle)) return;
     std::unique_lock lock(mutex_);
     sleepers_++;
     changed_.wait(lock, ready);
@@ -62,6 +64,38 @@ class Signal {
   std::condition_variable changed_;
 };
 
+struct alignas(8) Tasks {
+  uint32_t next, end;
+
+  bool empty() const { return next == end; }
+};
+
+// The tasks that one thread has yet to run. It takes them from the front, and helpers take them from the back, so that
+// each goes through memory in order and none fetches what another will use.
+class alignas(128) Stretch {
+ public:
+  void assign(Tasks tasks) { left_.store(tasks, std::memory_order_relaxed); }
+
+  Tasks take_first() {
+    Tasks left = left_.load(std::memory_order_relaxed);
+    while (!left.empty() && !left_.compare_exchange_weak(left, {left.next + 1, left.end})) {
+    }
+    return {left.next, left.next + !left.empty()};
+  }
+
+  Tasks take_later_half() {
+    Tasks left = left_.load(std::memory_order_relaxed);
+    const auto middle = [&] { return left.next + (left.end - left.next) / 2; };
+    while (!left.empty() && !left_.compare_exchange_weak(left, {left.next, middle()})) {
+    }
+    return {middle(), left.end};
+  }
+
+ private:
+  static_assert(std::atomic<Tasks>::is_always_lock_free);
+  std::atomic<Tasks> left_{Tasks{}};
+};
+
 // The caller works too, and waits only for workers that have joined: one that the system has put aside costs nothing.
 class Pool {
  public:
@@ -75,8 +109,7 @@ class Pool {
     if (!turn) return false;
     const int64_t threads = stretches_.size();
     for (int64_t id = 0; id < threads; id++) {
-      stretches_[id].next.store(count * id / threads, std::memory_order_relaxed);
-      stretches_[id].end = count * (id + 1) / threads;
+      stretches_[id].assign({uint32_t(count * id / threads), uint32_t(count * (id + 1) / threads)});
     }
     run_ = run, body_ = body;
     std::fegetenv(&float_mode_);
@@ -84,19 +117,18 @@ class Pool {
     job_posted_.notify();
     work(0);
     open_job_ = 0;
-    worker_left_.wait([this] { return joined_ == 0; });
+    worker_left_.wait([this] { return joined_ == 0; }, relax);
     return true;
   }
 
  private:
-  struct alignas(128) Stretch {
-    std::atomic<int64_t> next{0};
-    int64_t end = 0;
-  };
-
   void serve(int id) {
+    ReadAhead read_ahead(id, stretches_.size());
+    const auto idle = [&] {
+      if (!read_ahead.fetch_some()) relax();
+    };
     for (uint64_t done = 0, job = 0;; done = job) {
-      job_posted_.wait([&] { return (job = open_job_) != 0 && job != done; });
+      job_posted_.wait([&] { return (job = open_job_) != 0 && job != done; }, idle);
       joined_++;
       if (open_job_ == job) {
         std::fesetenv(&float_mode_);  // XLA flushes subnormals, and every thread must round alike
@@ -108,11 +140,19 @@ class Pool {
   }
 
   void work(size_t id) {
-    for (size_t offset = 0; offset < stretches_.size(); offset++) {
-      Stretch& stretch = stretches_[(id + offset) % stretches_.size()];
-      for (int64_t task; (task = stretch.next.fetch_add(1, std::memory_order_relaxed)) < stretch.end;)
-        run_(body_, task);
+    do {
+      for (Tasks first; !(first = stretches_[id].take_first()).empty();) run_(body_, first.next);
+    } while (take_over_from_another(id));
+  }
+
+  bool take_over_from_another(size_t id) {
+    for (size_t offset = 1; offset < stretches_.size(); offset++) {
+      const Tasks taken = stretches_[(id + offset) % stretches_.size()].take_later_half();
+      if (taken.empty()) continue;
+      stretches_[id].assign(taken);
+      return true;
     }
+    return false;
   }
 
   std::mutex turn_;

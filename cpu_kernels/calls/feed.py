@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Int32, UInt32
 
-from pallasite.cpu_kernels.library import Library, _open
+from pallasite.cpu_kernels.library import Library
 
 Address = UInt32[Any, "2"]  # JAX has no 64-bit integers by default
 
@@ -43,7 +43,6 @@ def exchange(
     library: Library, address: Address, result: Int32[Array, "*result"], input_shape: tuple[int, ...]
 ) -> tuple[Bool[Array, ""], Int32[Array, "*input"]]:
     """The program's side: whether there is another step, and its input. Once there is none, the address is void."""
-    _declared(library)
     results = [jax.ShapeDtypeStruct((), bool), jax.ShapeDtypeStruct(input_shape, np.int32)]
     goes_on, next_input = jax.ffi.ffi_call(library.target("exchange"), results)(address, result)
     return goes_on, next_input
@@ -51,8 +50,7 @@ def exchange(
 
 @functools.cache
 def _declared(library: Library) -> ctypes.CDLL:
-    functions = _open(library.instruction_set)
-    jax.ffi.register_ffi_target(library.target("exchange"), jax.ffi.pycapsule(functions.pallasite_exchange), "cpu")
+    functions = library.functions
     functions.pallasite_new_feed.restype = ctypes.c_void_p
     functions.pallasite_release_feed.argtypes = [ctypes.c_void_p]
     functions.pallasite_release_feed.restype = None

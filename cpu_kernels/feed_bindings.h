@@ -1,4 +1,6 @@
-// A feed's FFI handler, and its functions for the host.
+// A feed's FFI handler, and its functions for the host. Only bindings.cc includes this file.
+#pragma once
+
 #include <cstring>
 
 #include "bindings.h"

@@ -1,0 +1,55 @@
+#include "read_ahead.h"
+
+#include <algorithm>
+#include <atomic>
+
+namespace pallasite {
+namespace {
+
+constexpr uintptr_t kMostBytes = 512 << 10;  // for each thread; more could push the first out of its L2 cache
+constexpr uintptr_t kLineBytes = 64, kLinesAtOnce = 16;
+constexpr int kIntoL2 = 2;  // as a prefetch's locality
+constexpr int kTableBits = 14;
+
+// Threads may race on one, and two matrices may share one. At worst that makes a wrong guess.
+struct Span {
+  std::atomic<uintptr_t> start{0}, bytes{0};
+
+  void set(uintptr_t new_start, uintptr_t new_bytes) {
+    bytes.store(new_bytes, std::memory_order_relaxed);
+    start.store(new_start, std::memory_order_release);
+  }
+};
+
+Span successors[1 << kTableBits];  // by a hash of the address of the matrix before
+std::atomic<Span*> successor_of_last{successors};
+alignas(128) Span expected;
+
+Span& successor_of(uint64_t start) {
+  constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
+  return successors[start * kGoldenRatio >> (64 - kTableBits)];
+}
+
+}  // namespace
+
+void matrix_was_read(const void* start, int64_t bytes) {
+  Span& successor = successor_of(uintptr_t(start));
+  expected.set(successor.start, successor.bytes);
+  successor_of_last.exchange(&successor)->set(uintptr_t(start), bytes);
+}
+
+bool ReadAhead::fetch_some() {
+  if (const uintptr_t matrix = expected.start; matrix != matrix_) {
+    const uintptr_t stretch = expected.bytes / threads_;
+    matrix_ = matrix;
+    next_ = matrix + stretch * thread_;
+    end_ = next_ + std::min(stretch, kMostBytes);
+  }
+  if (next_ >= end_) return false;
+  for (uintptr_t line = 0; line < kLinesAtOnce; line++, next_ += kLineBytes) {
+    __builtin_prefetch(reinterpret_cast<const void*>(next_), 0, kIntoL2);
+  }
+  return true;
+}
+
+}  // namespace pallasite
