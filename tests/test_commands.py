@@ -59,7 +59,7 @@ def test_a_flag_that_a_command_would_ignore_is_refused(line, flag):
     assert result.exit_code == 2 and "No such option" in result.output
 
 
-@pytest.mark.parametrize(("name", "command"), [("eval", evaluate.evaluate)])
+@pytest.mark.parametrize(("name", "command"), [("doctor", doctor.doctor), ("eval", evaluate.evaluate)])
 def test_a_flag_that_the_first_release_ignored_is_hidden_and_warned_of(name, command):
     without = received(command, "my/model", *REST[command])
     with pytest.warns(UserWarning, match="--max-num-seqs does not apply"):

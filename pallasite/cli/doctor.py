@@ -6,18 +6,19 @@ from typing import Annotated
 
 import typer
 
-from pallasite.cli.flags import Only
+from pallasite.cli.flags import SCHEDULING_OPTIONS, Only
 from pallasite.model.errors import OptionError
 from pallasite.runtime.config.options import EngineOptions
 
 USED_OPTIONS = ("dtype", "quantization", "kv_cache_dtype", "kernels", "gpu_memory_utilization", "revision")
+RETIRED_OPTIONS = (*SCHEDULING_OPTIONS, "max_model_len", "max_num_batched_tokens", "load_format")
 PACKAGES = ("pallasite", "jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin", "flax", "tokenizers")
 
 
 def doctor(
     model: Annotated[str | None, typer.Argument(help="Check the kernels at this model's sizes.")] = None,
     *,
-    options: Annotated[EngineOptions, Only(*USED_OPTIONS)],
+    options: Annotated[EngineOptions, Only(*USED_OPTIONS, retired=RETIRED_OPTIONS)],
 ) -> None:
     """Show devices, versions, and which kernels are in use and why."""
     import jax
