@@ -142,8 +142,7 @@ struct Bfloat16Kernel : PanelKernel {
     for (int64_t group = 0; group < groups; group++, x += rows) {
       prefetcher.advance();
       tiles::load_weights(weights.next());
-      tiles::for_halves<Halves>(
-          [&](auto half) { tiles::add_products<tiles::Product::kBfloat16, half>(x + half * kRowUnit, sizeof(Ints)); });
+      tiles::add_products_of_halves<tiles::Product::kBfloat16, Halves>(x);
     }
     shared = prefetcher;
     tiles::for_halves<Halves>([&](auto half) { tiles::store_sums<half>(sums + half * tiles::kRows * kPanel); });

@@ -43,8 +43,7 @@ struct Int8TileKernel : PanelKernel {
     const auto add_group = [&](const void* codes) {
       prefetcher.advance();
       tiles::load_weights(codes);
-      tiles::for_halves<Halves>(
-          [&](auto half) { tiles::add_products<tiles::Product::kInt8, half>(x + half * kRowUnit, kInputs); });
+      tiles::add_products_of_halves<tiles::Product::kInt8, Halves>(x);
       x += rows;
     };
     tiles::for_halves<Halves>([](auto half) { tiles::zero_sums<half>(); });

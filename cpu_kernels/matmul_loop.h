@@ -95,14 +95,14 @@ inline void store_outputs(const float* sums, int rows, int64_t panel, const Pack
                           float* y) {
   const float* scales = reinterpret_cast<const float*>(weights.panels + panel * weights.panel_bytes);
   const bool scaled = weights.format == WeightFormat::kInt8 || weights.format == WeightFormat::kFp8;
+  const int64_t outputs = weights.outputs;  // or it is read again after every store
   for (int side = 0; side < 2; side++) {
-    const int64_t first = panel * kPanel + side * kLanes, count = weights.outputs - first;
+    const int64_t first = panel * kPanel + side * kLanes, count = outputs - first;
     Floats scale = scaled ? load(scales + side * kLanes) : splat(1.f);
     if (weights.format == WeightFormat::kFp8) scale *= kFp8Scale;
     const Floats shift = bias ? load_first(bias + first, count) : Floats{};
     for (int row = 0; row < rows; row++) {
-      store_first(y + row * weights.outputs + first, fma(load(sums + row * kPanel + side * kLanes), scale, shift),
-                  count);
+      store_first(y + row * outputs + first, fma(load(sums + row * kPanel + side * kLanes), scale, shift), count);
     }
   }
 }

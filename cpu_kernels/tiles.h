@@ -85,4 +85,13 @@ INLINE void for_halves(const Body& body) {
   if constexpr (Halves > 1) body(std::integral_constant<int, 1>{});
 }
 
+// With the inputs of both halves, whose rows lie side by side. Where another thread shares the core, it pays to load
+// all tiles before the first product.
+template <Product Kind, int Halves>
+INLINE void add_products_of_halves(const void* inputs) {
+  for_halves<Halves>(
+      [&](auto half) { load<kInputs + half>(static_cast<const Ints*>(inputs) + half * kRows, sizeof(Ints)); });
+  for_halves<Halves>([](auto half) { multiply<Kind, half, 0>(), multiply<Kind, half, 1>(); });
+}
+
 }  // namespace pallasite::tiles

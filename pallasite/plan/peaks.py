@@ -61,7 +61,8 @@ def _cpu_flops(format: WeightFormat) -> float:
 
 
 def _cpu_ops() -> Ops:
-    return choose_ops(jax.local_devices(backend="cpu")[0], "auto", Types("float32", "float32", "float32"), (), ())[0]
+    """With the default types, under which the kernels may round a product's inputs."""
+    return choose_ops(jax.local_devices(backend="cpu")[0], "auto", Types("bfloat16", "float32", "float16"), (), ())[0]
 
 
 def _product_seconds(ops: Ops, rows: int, matrices: list[AnyMatrix]) -> float:
