@@ -1,11 +1,15 @@
 """What the scheduler decides for one step."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
 
 from pallasite.runtime.cache.manager import PageCopy
 from pallasite.runtime.cache.scores import PromisedScores
 from pallasite.runtime.cache.state_manager import ChunkStates
 from pallasite.runtime.scheduling.sequence import Sequence
+
+if TYPE_CHECKING:
+    from pallasite.model.adapters.fitted import FittedAdapter
 
 
 @dataclass(slots=True)
@@ -30,10 +34,16 @@ class Chunk:
         return slice(self.first_logits_row, self.first_logits_row + len(self.logits_positions))
 
 
+class AdapterLoad(NamedTuple):
+    slot: int
+    adapter: "FittedAdapter"
+
+
 @dataclass(slots=True)
 class StepPlan:
     admitted: list[Sequence] = field(default_factory=list)  # those that have just been given a slot
     page_copies: list[PageCopy] = field(default_factory=list)  # to be made before anything is computed
+    adapter_loads: list[AdapterLoad] = field(default_factory=list)  # also before anything is computed
     chunks: list[Chunk] = field(default_factory=list)
     num_tokens: int = 0
     num_logits: int = 0

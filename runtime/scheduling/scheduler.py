@@ -9,13 +9,21 @@ from collections.abc import Set
 
 from pallasite.runtime.cache.manager import CacheManager
 from pallasite.runtime.cache.scores import ScoreCache
+from pallasite.runtime.scheduling.adapter_slots import AdapterSlots
 from pallasite.runtime.scheduling.pace import Budget, Pace
 from pallasite.runtime.scheduling.plan import StepPlan
 from pallasite.runtime.scheduling.sequence import Sequence
 
 
 class Scheduler:
-    def __init__(self, cache: CacheManager, num_slots: int, num_stages: int = 1, pace: Pace | None = None) -> None:
+    def __init__(
+        self,
+        cache: CacheManager,
+        num_slots: int,
+        num_stages: int = 1,
+        pace: Pace | None = None,
+        num_adapter_slots: int = 0,
+    ) -> None:
         self.cache = cache
         self._scores = ScoreCache(cache.geometry.page_size)
         self._pace = pace
@@ -23,15 +31,19 @@ class Scheduler:
         self.running: list[Sequence] = []  # the oldest first
         self._free_slots = list(reversed(range(num_slots)))
         self._num_stages = num_stages
+        self._adapters = AdapterSlots(num_adapter_slots)
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
+        self._adapters.arrive(sequence)
 
     def remove(self, sequences: Set[Sequence]) -> None:
         """The device runs steps in order, so pages and slots may be reused while a queued step still has them."""
         running = [sequence for sequence in sequences if sequence.slot is not None]
         for sequence in running:
             self._stop_running(sequence)
+        for sequence in sequences:
+            self._adapters.forget(sequence)
         if len(running) < len(sequences):
             self.waiting = deque(sequence for sequence in self.waiting if sequence not in sequences)
 
@@ -70,17 +82,21 @@ class Scheduler:
         self._scores = ScoreCache(self.cache.geometry.page_size)
 
     def _admit_waiting(self, plan: StepPlan, budget: Budget) -> None:
-        """In order, except that a sequence whose beginning this step takes a state snapshot of waits a step for it."""
+        """In order, except for those that wait for a slot for their adapter, or for a snapshot that this step takes."""
         states = self.cache.states
         postponed: list[Sequence] = []
+        num_claimed_slots = 0  # a sequence that waits only for a snapshot keeps its claim to one
         while self.waiting and budget.num_tokens:
-            num_open_slots = len(self._free_slots) - len(postponed)  # a postponed sequence keeps its claim to one
-            if not num_open_slots:
+            if len(self._free_slots) == num_claimed_slots:
                 break
             head = self.waiting[0]
+            if self._adapters.must_wait(head):
+                postponed.append(self.waiting.popleft())
+                continue
             self._lend_scores(head)
             if states and states.is_taking_snapshot(head, min(head.next_logits_position, len(head.token_ids))):
                 postponed.append(self.waiting.popleft())
+                num_claimed_slots += 1
             elif admitted := self._admit_next(plan):
                 self._schedule(admitted, plan, budget)
             else:
@@ -105,6 +121,7 @@ class Scheduler:
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.num_computed_tokens
         sequence.slot = self._free_slots.pop()
+        self._adapters.take(sequence, plan)
         self.running.append(self.waiting.popleft())
         plan.admitted.append(sequence)
         plan.page_copies += copies
@@ -157,6 +174,7 @@ class Scheduler:
     def _stop_running(self, sequence: Sequence) -> None:
         assert sequence.slot is not None
         self.cache.free(sequence)
+        self._adapters.release(sequence)
         self._free_slots.append(sequence.slot)
         self.running.remove(sequence)
         sequence.slot = None

@@ -1,11 +1,14 @@
 """A sequence: one of a request's `n` continuations, as the scheduler and the step see it."""
 
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from pallasite.runtime.cache.paged_sequence import PagedSequence
 from pallasite.runtime.cache.scores import PageScores
 from pallasite.runtime.config.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from pallasite.model.adapters.fitted import FittedAdapter
 
 T = TypeVar("T")
 
@@ -24,9 +27,11 @@ class Sequence(PagedSequence):
     stop_token_ids: frozenset[int] = frozenset()  # the caller's and the model's
     scores_prompt: bool = False
     is_streamed: bool = False  # a caller waits for each of its tokens
+    adapter: "FittedAdapter | None" = None
     attachments: dict["Attachment[Any]", Any] = field(default_factory=dict)
 
     slot: int | None = None  # its row in the tables on the device, while it runs
+    adapter_slot: int | None = None  # where its adapter is on the device, while it runs
     draft_token_ids: list[int] = field(default_factory=list)  # guesses at its next tokens, for the next step to check
     finished: bool = False
     num_preemptions: int = 0
@@ -62,6 +67,7 @@ class Sequence(PagedSequence):
             params=params,
             index=self.index,
             stop_token_ids=self.stop_token_ids,
+            adapter=self.adapter,
         )
 
 

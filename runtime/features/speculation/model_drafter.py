@@ -69,6 +69,7 @@ class ModelDrafter:
             params = replace(sequence.params, logprobs=None, prompt_logprobs=None, logits_processor=None)
             shadow = self._shadows[sequence] = sequence.fork(params, sequence.token_ids)
             shadow.may_rewind = True
+            shadow.adapter = None  # it fits only the large model
             self.scheduler.add(shadow)
         else:
             new_tokens = sequence.token_ids[len(shadow.token_ids) :]
