@@ -16,6 +16,7 @@ from pallasite.inputs import TextPrompt, TokensPrompt
 from pallasite.interrupts import keep_dropped_interrupts as _keep_dropped_interrupts
 from pallasite.model.errors import CheckpointError, OptionError, PallasiteError, RequestError
 from pallasite.model.patch import Patch
+from pallasite.runtime.config.lora_request import LoRARequest
 from pallasite.runtime.config.pooling_params import PoolingParams
 from pallasite.runtime.config.sampling_params import BeamSearchParams, SamplingParams
 from pallasite.runtime.config.structured_params import StructuredOutputsParams
@@ -52,6 +53,7 @@ __all__ = [
     "EmbeddingOutput",
     "EmbeddingRequestOutput",
     "EngineArgs",
+    "LoRARequest",
     "Logprob",
     "OptionError",
     "PallasiteError",

@@ -13,6 +13,7 @@ from jaxtyping import Float32
 
 from pallasite.model.adapters.adapter import LoRAAdapter
 from pallasite.model.adapters.base import AdapterBase
+from pallasite.model.adapters.fitted import FittedAdapter
 from pallasite.model.checkpoints.export import export
 from pallasite.model.errors import OptionError, PallasiteError, RequestError
 from pallasite.model.training.language_model import LanguageModel
@@ -27,6 +28,7 @@ from pallasite.runtime.driver import Driver
 from pallasite.runtime.engine import CLOSED, Engine
 from pallasite.runtime.execution import forks
 from pallasite.runtime.features.beam_search import BeamSearch, run_searches
+from pallasite.runtime.requests.adapters import AdapterChoice
 from pallasite.runtime.requests.embedding import embedding_output
 from pallasite.runtime.requests.outputs import BeamSearchOutput, CompletionOutput, EmbeddingRequestOutput, RequestOutput
 from pallasite.runtime.requests.prompts import Prompt, keeps_whole_prompt
@@ -36,6 +38,7 @@ from pallasite.runtime.text.replies.model_replies import ReplyOptions
 from pallasite.runtime.text.tokenizer import Tokenizer
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = AdapterChoice | Sequence[AdapterChoice]  # one for all prompts, or one for each
 
 
 class LLM:
@@ -46,10 +49,15 @@ class LLM:
         self._name = os.fspath(model)
 
     def generate(
-        self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: Adapters = None,
     ) -> list[RequestOutput]:
         """One result for each prompt, in order. If any prompt is invalid, none runs."""
-        requests = self._requests(prompts, sampling_params)
+        requests = self._requests(prompts, sampling_params, lora_request)
         self._run(requests, use_tqdm)
         return [request.output() for request in requests]
 
@@ -67,6 +75,7 @@ class LLM:
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool = True,
         reasoning_effort: str | None = None,
+        lora_request: Adapters = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list of them. Tools and their settings have OpenAI's forms."""
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
@@ -88,21 +97,27 @@ class LLM:
         opens_reply = not continue_final_message if add_generation_prompt is None else add_generation_prompt
         must_fit = keeps_whole_prompt(sampling_params)
         prompts = [reader.chat(each, opens_reply, variables, must_fit, reply) for each in conversations]
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
 
     def stream(
-        self, prompt: Prompt | Sequence[Message], sampling_params: SamplingParams | None = None
+        self,
+        prompt: Prompt | Sequence[Message],
+        sampling_params: SamplingParams | None = None,
+        *,
+        lora_request: AdapterChoice = None,
     ) -> Iterator[CompletionOutput]:
         """Pieces of the answer to a prompt or a conversation, each with only what is new. Dropping it stops it."""
         engine = self._engine
         templated = engine.prompts.text_or_chat(prompt, keeps_whole_prompt(sampling_params))
-        return self._pieces(engine.make_request(templated, sampling_params or SamplingParams(), stop_at_context=True))
+        params, adapter = sampling_params or SamplingParams(), engine.adapters.fit(lora_request)
+        return self._pieces(engine.make_request(templated, params, stop_at_context=True, adapter=adapter))
 
     def score(
-        self, prompts: Prompt | Iterable[Prompt], *, use_tqdm: bool = False
+        self, prompts: Prompt | Iterable[Prompt], *, use_tqdm: bool = False, lora_request: Adapters = None
     ) -> list[Float32[np.ndarray, "tokens"]]:
         """For each prompt, the log probability of each token after the first."""
-        results = self.generate(prompts, SamplingParams(max_tokens=0, prompt_logprobs=0), use_tqdm=use_tqdm)
+        only_scoring = SamplingParams(max_tokens=0, prompt_logprobs=0)
+        results = self.generate(prompts, only_scoring, use_tqdm=use_tqdm, lora_request=lora_request)
         pairs = (zip(result.prompt_token_ids, result.prompt_logprobs or (), strict=True) for result in results)
         return [np.array([step[token].logprob for token, step in pair if step], np.float32) for pair in pairs]
 
@@ -113,27 +128,34 @@ class LLM:
         *,
         truncate_prompt_tokens: int | None = None,
         use_tqdm: bool = True,
+        lora_request: Adapters = None,
     ) -> list[EmbeddingRequestOutput]:
         """One embedding for each prompt, in order. If any prompt is invalid, none runs."""
         named = _named(prompts)
+        params_of_each = _one_for_each(pooling_params, PoolingParams, len(named))
         requests = []
-        for name, params in zip(named, _one_for_each(pooling_params, PoolingParams, len(named)), strict=True):
+        for name, params, adapter in zip(named, params_of_each, self._adapters(lora_request, len(named)), strict=True):
             if truncate_prompt_tokens is not None and isinstance(params, PoolingParams):
                 params = dataclasses.replace(params, truncate_prompt_tokens=truncate_prompt_tokens)
-            requests.append(self._engine.make_embedding_request(named[name], params, name))
+            requests.append(self._engine.make_embedding_request(named[name], params, name, adapter=adapter))
         with Driver(self._engine) as driver, progress_bar("Embedding", use_tqdm) as progress:
             driver.add(requests)
             for _ in driver.steps():
                 progress(len(requests) - driver.num_unfinished, len(requests))
         return [embedding_output(request) for request in requests]
 
-    def beam_search(self, prompts: Prompt | Iterable[Prompt], params: BeamSearchParams) -> list[BeamSearchOutput]:
+    def beam_search(
+        self, prompts: Prompt | Iterable[Prompt], params: BeamSearchParams, *, lora_request: Adapters = None
+    ) -> list[BeamSearchOutput]:
         """For each prompt, the `beam_width` best continuations that the search finds."""
         if not isinstance(params, BeamSearchParams):
             raise RequestError(f"beam_search takes a BeamSearchParams, not {params!r}")
         engine = self._engine
-        named = _named(prompts).items()
-        searches = [BeamSearch(params, partial(engine.make_request, prompt, name=name)) for name, prompt in named]
+        named = _named(prompts)
+        searches = [
+            BeamSearch(params, partial(engine.make_request, named[name], name=name, adapter=adapter))
+            for name, adapter in zip(named, self._adapters(lora_request, len(named)), strict=True)
+        ]
         with Driver(engine) as driver:
             run_searches(driver, searches, max_at_once=max(1, engine.options.max_num_seqs // params.beam_width))
         return [search.output() for search in searches]
@@ -206,12 +228,23 @@ class LLM:
             raise PallasiteError(CLOSED)
         return self._open_engine
 
-    def _requests(self, prompts: Any, params: Params) -> list[Request]:
+    def _requests(self, prompts: Any, params: Params, choices: Adapters) -> list[Request]:
         named = _named(prompts)
         params_of_each = _one_for_each(params, SamplingParams, len(named))
-        pairs = zip(named.items(), params_of_each, strict=True)
-        make_request = partial(self._engine.make_request, stop_at_context=True)
-        return [make_request(prompt, its_params, name) for (name, prompt), its_params in pairs]
+        return [
+            self._engine.make_request(named[name], its_params, name, stop_at_context=True, adapter=adapter)
+            for name, its_params, adapter in zip(
+                named, params_of_each, self._adapters(choices, len(named)), strict=True
+            )
+        ]
+
+    def _adapters(self, choices: Any, num_prompts: int) -> list[FittedAdapter | None]:
+        if not isinstance(choices, list | tuple):
+            return [self._engine.adapters.fit(choices)] * num_prompts
+        if len(choices) != num_prompts:
+            counts = f"there are {num_prompts} prompts but {len(choices)} entries in lora_request"
+            raise RequestError(f"{counts}; give one, or one each with None for the base", param="lora_request")
+        return self._engine.adapters.fit_each(choices)
 
     def _run(self, requests: list[Request], use_tqdm: bool) -> None:
         start = time.perf_counter()

@@ -9,7 +9,8 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from pallasite.model.checkpoints.loading import Blueprint, Progress
+from pallasite.model.adapters.fitted import FittedAdapter
+from pallasite.model.checkpoints.loading import Progress
 from pallasite.model.checkpoints.long_context import for_max_model_len
 from pallasite.model.errors import OptionError, PallasiteError, RequestError
 from pallasite.model.loaded import Model
@@ -21,6 +22,7 @@ from pallasite.runtime.config.sampling_params import SamplingParams
 from pallasite.runtime.execution import forks, memory, placement
 from pallasite.runtime.execution.compilation_cache import persist_compilations
 from pallasite.runtime.loop import Loop
+from pallasite.runtime.requests.adapters import AdapterAdmission
 from pallasite.runtime.requests.admission import Admission
 from pallasite.runtime.requests.embedding import EmbeddingAdmission
 from pallasite.runtime.requests.output_processor import CompletionUpdate, OutputProcessor, Subscription
@@ -85,22 +87,31 @@ class Engine:
         return SamplingParams(**self._admission.default_settings)
 
     def make_request(
-        self, prompt: Prompt, params: SamplingParams, name: str = "the prompt", *, stop_at_context: bool = False
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        name: str = "the prompt",
+        *,
+        stop_at_context: bool = False,
+        adapter: FittedAdapter | None = None,
     ) -> Request:
         """Tokenize and check a prompt, which errors call by `name`. The request runs once a driver adds it.
 
         A `max_tokens` that passes the context is refused, unless the request may `stop_at_context`.
+        An `adapter` is one that `adapters.fit` returned.
         """
         capacity = self._current_loop().runner.programs.capacity
         request = self._admission.make_request(prompt, params, capacity.max_length, name, stop_at_context)
         if not self.blueprint.has_head and (params.max_tokens != 0 or params.prompt_logprobs is not None):
             raise RequestError(NO_HEAD, param="model")
-        return request
+        return _with_adapter(request, adapter)
 
-    def make_embedding_request(self, prompt: Prompt, params: PoolingParams, name: str = "the prompt") -> Request:
+    def make_embedding_request(
+        self, prompt: Prompt, params: PoolingParams, name: str = "the prompt", *, adapter: FittedAdapter | None = None
+    ) -> Request:
         """It runs like any other request, and `embedding_output` is its result."""
         capacity = self._current_loop().runner.programs.capacity
-        return self._embeddings.make_request(prompt, params, capacity.max_length, name)
+        return _with_adapter(self._embeddings.make_request(prompt, params, capacity.max_length, name), adapter)
 
     def submit(self, subscriptions: Iterable[Subscription]) -> None:
         self._arrivals.extend(subscriptions)
@@ -153,9 +164,7 @@ class Engine:
         options = self.options
         stages = placement.device_groups(options)
         self.devices = [device for stage in stages for device in stage.devices]
-        is_dummy = options.load_format == "dummy"
-        found = Blueprint.find(self.name, options.revision, is_dummy, startup.overrides_of(options))
-        self.blueprint = for_max_model_len(found, options.max_model_len)
+        self.blueprint = for_max_model_len(startup.find_model(self.name, options), options.max_model_len)
         config = self.blueprint.config
         placement.check_agreement(self._hosts, options, config)
 
@@ -173,6 +182,7 @@ class Engine:
 
         self._reclaim_memory()
         self._models = startup.load_models(self.blueprint, draft, stages, options, progress)
+        self.adapters = AdapterAdmission(self.blueprint, options, self.model.ops.factor_dtype(self.model.formats.dtype))
 
     def _open_models(self) -> startup.Models:
         if self._models is None:
@@ -231,3 +241,11 @@ class Engine:
             if not self._arrivals and self._outputs.unfinished <= set(self._aborts):
                 self._drop_loop(PallasiteError("the request was aborted"))
             self._lock.release()
+
+
+def _with_adapter(request: Request, adapter: FittedAdapter | None) -> Request:
+    if adapter:
+        for completion in request.completions:
+            completion.sequence.adapter = adapter
+            completion.sequence.cache_salt += adapter.cache_salt
+    return request

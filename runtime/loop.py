@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from pallasite.model.loaded import Model
 from pallasite.runtime.cache.manager import CacheManager
+from pallasite.runtime.execution.adapter_programs import AdapterPrograms
 from pallasite.runtime.execution.model_runner import ModelRunner, Step
 from pallasite.runtime.features.feature import Feature
 from pallasite.runtime.scheduling.pace import Arithmetic, Pace
@@ -30,7 +31,8 @@ class Loop:
         every_size = list(range(1, programs.capacity.max_step_tokens + 1))
         step_sizes = every_size if programs.model.ops.skips_padding else programs.token_buckets
         self.pace = Pace(Arithmetic.of(programs.model), step_sizes, time.perf_counter)
-        self.scheduler = Scheduler(cache, programs.capacity.num_slots, num_stages, self.pace)
+        num_adapter_slots = programs.max_adapters if isinstance(programs, AdapterPrograms) else 0
+        self.scheduler = Scheduler(cache, programs.capacity.num_slots, num_stages, self.pace, num_adapter_slots)
         self.runner = runner
         self.features = features
         self.queued: deque[QueuedStep] = deque()

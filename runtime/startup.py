@@ -13,6 +13,7 @@ from pallasite.model.formats.matrix import formats_in
 from pallasite.model.loaded import Model
 from pallasite.runtime.config.options import EngineOptions
 from pallasite.runtime.execution import memory
+from pallasite.runtime.execution.adapter_programs import AdapterPrograms
 from pallasite.runtime.execution.model_runner import ModelRunner, follow
 from pallasite.runtime.execution.programs import Capacity, Programs, geometry_of
 from pallasite.runtime.features.feature import Feature
@@ -53,6 +54,10 @@ def overrides_of(options: EngineOptions) -> Overrides:
         options.download_dir,
         for_pooling=options.runner == "pooling",
     )
+
+
+def find_model(name: str, options: EngineOptions) -> Blueprint:
+    return Blueprint.find(name, options.revision, options.load_format == "dummy", overrides_of(options))
 
 
 def context_length_of(config: ModelConfig, options: EngineOptions) -> int:
@@ -109,13 +114,16 @@ def build_loop(models: Models, limits: Limits, options: EngineOptions, hosts: Ho
     fitting = memory.pool_size(models.target, models.draft, options, limits.max_step_tokens, limits.context_length)
     num_pages, num_state_slots = memory.PoolSize.smallest([memory.PoolSize(*each) for each in hosts.gather(fitting)])
 
-    def new_runner(model: Model, name: str) -> ModelRunner:
+    def new_runner(model: Model, name: str, has_adapters: bool = False) -> ModelRunner:
         geometry = geometry_of(model, limits.max_step_tokens)
         max_length = geometry.longest_sequence(num_pages, min(limits.context_length, model.config.context_length))
         capacity = Capacity(num_pages, options.max_num_seqs, limits.max_step_tokens, max_length, num_state_slots)
+        if has_adapters:
+            slots = options.max_loras, options.max_lora_rank
+            return ModelRunner(AdapterPrograms(model, capacity, limits.num_known_ids, *slots), hosts, name)
         return ModelRunner(Programs(model, capacity, limits.num_known_ids), hosts, name)
 
-    runner = new_runner(models.target, "model")
+    runner = new_runner(models.target, "model", has_adapters=options.enable_lora)
     draft_runner = new_runner(models.draft, "draft") if models.draft else None
     hosts.gather(None)  # the leader returns only once every host has its pool
     if not hosts.leads:

@@ -43,7 +43,7 @@ class SlotLayout:
     def __init__(self, model: Model, stage: int, num_slots: int, max_rank: int) -> None:
         self.num_slots = num_slots
         self.max_rank = max_rank
-        self.dtype = np.dtype(model.ops.dtype)
+        self.dtype = np.dtype(model.ops.factor_dtype(model.formats.dtype))
         self._shards = model.ops.axis.size
         self._config = model.config
         self._span = model.stages[stage].decoder.span

@@ -96,6 +96,9 @@ class EngineOptions:
         0.9, real(0, 1, above=True), "Share of a GPU's memory for weights, KV cache and working space."
     )
     enable_prefix_caching: bool = setting(True, SWITCH, "Reuse the KV cache of earlier prompts that begin alike.")
+    enable_lora: bool = setting(False, SWITCH, "Keep slots for LoRA adapters, so that each request may choose one.")
+    max_loras: int = setting(4, whole(1, 256), "With enable_lora: most adapters in one step. Others wait their turn.")
+    max_lora_rank: int = setting(16, whole(1, 1024), "With enable_lora: the largest rank that an adapter may have.")
     allow_control_tokens: bool = setting(
         False, SWITCH, "Read a control token that a user's or a tool's message spells as that token, not as text."
     )

@@ -8,11 +8,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from pallasite.model.adapters.slot_layout import SlotLayout
+from pallasite.model.adapters.slotted_ops import SlottedOps
 from pallasite.model.decoder import Decoder
 from pallasite.model.ops.attention_types import KVPages
 from pallasite.model.ops.batch import FlatBatch
 from pallasite.model.ops.reference import Ops
 from pallasite.model.ops.state_types import StateSlots
+from pallasite.runtime.execution.adapter_tables import AdapterTables
 from pallasite.runtime.execution.pending_rows import PendingRows, Rows
 from pallasite.runtime.execution.step_input import ON_DEVICE, PADDING, StepInput, unpack_step
 from pallasite.runtime.execution.taps import TapRecorder, TapTables
@@ -46,6 +49,7 @@ class ForwardPass:
     decoder_structure: Any  # as a pytree
     ops: Ops
     num_kept_rows: int
+    slot_layout: SlotLayout | None = None  # in an engine that serves adapters, whose tables follow the weights
 
     def forward(
         self,
@@ -56,17 +60,23 @@ class ForwardPass:
         packed: Int[Array, "rows tokens+1"],
         taps: TapTables | None,
     ) -> ForwardResult:
-        decoder: Decoder = jax.tree.unflatten(self.decoder_structure, weights)
+        num_weights = self.decoder_structure.num_leaves
+        decoder: Decoder = jax.tree.unflatten(self.decoder_structure, weights[:num_weights])
         step = unpack_step(packed, decoder.config.layer_groups.has_state)
         token_slots = step.slots[step.sequence_ids]
         state = self._with_new_tokens_and_pages(state, step, token_slots)
         batches = _batch_of_each_group(step, state)
+        ops = self.ops
+        if self.slot_layout:
+            adapters = AdapterTables.of_leaves(weights[num_weights:])
+            decoder, ops = self.slot_layout.adapt_layers(decoder, adapters.stacks), SlottedOps.around(ops)
+            batches = [batch._replace(adapter_slots=adapters.adapter_slots[token_slots]) for batch in batches]
         recorder = None
         if taps:
             recorder = TapRecorder(taps, decoder, self.ops, batches[0], self._kept_so_far(carry, decoder, step))
         inputs = state.token_ids[token_slots, step.positions] if carry.stream is None else carry.stream
 
-        stream, pool = decoder(self.ops, inputs, pool, batches, recorder)
+        stream, pool = decoder(ops, inputs, pool, batches, recorder)
 
         hidden_states = recorder.hidden_states if recorder else None
         if state.pending is None:

@@ -9,6 +9,7 @@ import jax
 import psutil
 
 from pallasite.cpu_kernels import machine
+from pallasite.model.adapters.slot_layout import SlotLayout
 from pallasite.model.errors import OptionError
 from pallasite.model.loaded import Model
 from pallasite.model.ops.state_types import StateSlots
@@ -89,13 +90,14 @@ def pool_size(model: Model, draft: Model | None, options: EngineOptions, tokens:
 def _size_on(
     device: Any, residents: Sequence[tuple[Model, int]], options: EngineOptions, tokens: int, length: int, devices: int
 ) -> PoolSize:
-    model = residents[0][0]
+    model, stage = residents[0]
     if device.platform == "cpu":  # virtual devices share the host's memory
-        free = free_host_bytes() // devices
+        free = _left_by_adapters(free_host_bytes() // devices, model, stage, options)
         default, advice = min(CPU_POOL_BYTES // devices, free // 4), "free some memory"
     else:
         free = free_device_bytes(device, options)
         free -= sum(working_bytes(each, tokens, options.max_num_seqs, length) for each, _ in residents)
+        free = _left_by_adapters(free, model, stage, options)
         default, advice = int(free * 0.98), "raise gpu_memory_utilization"  # the rest is lost between allocations
     asked, geometry = options.kv_cache_memory_bytes, geometry_of(model, tokens)
     page = sum(page_bytes(*resident) for resident in residents)
@@ -119,6 +121,18 @@ def _size_on(
     pages = (budget - state * state_slots) // page if page else useful_pages
     pages = pages if asked else min(pages, useful_pages)
     return PoolSize(_addressable(pages, *residents[0]) if device.platform == "gpu" else pages, state_slots)
+
+
+def _left_by_adapters(free: int, model: Model, stage: int, options: EngineOptions) -> int:
+    if not options.enable_lora:
+        return free
+    needed = SlotLayout(model, stage, options.max_loras, options.max_lora_rank).nbytes
+    if needed > free > 0:
+        raise OptionError(
+            f"the slots for adapters need {needed:,} bytes, but only {free:,} are free; "
+            "lower max_loras or max_lora_rank"
+        )
+    return free - needed
 
 
 def _addressable(pages: int, model: Model, stage: int) -> int:

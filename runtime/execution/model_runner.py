@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from pallasite.model.ops.low_rank_types import NO_ADAPTER
 from pallasite.runtime.execution.decode import DecodeCall
 from pallasite.runtime.execution.program_keys import Decode
 from pallasite.runtime.execution.programs import Programs
@@ -27,6 +28,8 @@ SHARED_CALLS: list[Callable[..., Any]] = [
     Worker.compile_usual_programs,
     Worker.write_slot,
     Worker.copy_page,
+    Worker.load_adapter,
+    Worker.assign_adapters,
     Worker.forward,
     Worker.sample,
 ]
@@ -62,6 +65,7 @@ class ModelRunner:
         self.name = name  # tells the other hosts which of their workers is meant
         self._hosts = hosts
         self._has_decode_program = hosts.alone and programs.decode_library is not None
+        self._adapter_slots = np.full(programs.capacity.num_slots, NO_ADAPTER, np.int32)  # as the devices have them
 
     def warm_up(self) -> None:
         """Compile every bucket, and run each once on an empty batch."""
@@ -98,6 +102,7 @@ class ModelRunner:
             assert sequence.slot is not None
             slot = slot_of(sequence, self.programs.capacity.max_length, geometry)
             self._on_every_host(Worker.write_slot, pack_slot(sequence.slot, slot))
+        self._place_adapters(plan)
         for copy in plan.page_copies:
             self._on_every_host(Worker.copy_page, np.array(copy, np.int32))
         if not plan.chunks:
@@ -136,6 +141,18 @@ class ModelRunner:
             tokens += read_results(np.asarray(array)[:num_live_rows])
         return tokens
 
+    def _place_adapters(self, plan: StepPlan) -> None:
+        for slot, adapter in plan.adapter_loads:
+            arrays = [array for factors in adapter.factors.values() for array in factors]
+            self._on_every_host(Worker.load_adapter, *arrays, slot=slot, names=list(adapter.factors))
+        has_changed = False
+        for sequence in plan.admitted:
+            slot = NO_ADAPTER if sequence.adapter_slot is None else sequence.adapter_slot
+            has_changed |= self._adapter_slots[sequence.slot] != slot
+            self._adapter_slots[sequence.slot] = slot
+        if has_changed:
+            self._on_every_host(Worker.assign_adapters, self._adapter_slots)
+
     def _sampler_level(self, step: Step) -> SamplerLevel:
         levels = self.programs.sampler_levels
         if len(levels) == 1:
@@ -145,17 +162,18 @@ class ModelRunner:
         needed = (SamplerLevel.of(chunk.sequence.params) for chunk in step.plan.chunks if chunk.logits_positions)
         return max([least, *needed])
 
-    def _on_every_host(self, call: Callable[..., Any], *arrays: np.ndarray, **numbers: int) -> Any:
-        self._hosts.order((self.name, call.__name__, numbers), arrays)
-        return call(self.worker, *arrays, **numbers)
+    def _on_every_host(self, call: Callable[..., Any], *arrays: np.ndarray, **keywords: Any) -> Any:
+        """`keywords` travel as JSON."""
+        self._hosts.order((self.name, call.__name__, keywords), arrays)
+        return call(self.worker, *arrays, **keywords)
 
 
 def follow(hosts: Hosts, runners: Sequence[ModelRunner]) -> None:
     """On another host: make each call that the leader makes, until it closes."""
     workers = {runner.name: runner.worker for runner in runners}
     calls = {call.__name__: call for call in SHARED_CALLS}
-    for (runner_name, call_name, numbers), arrays in hosts.orders():
-        calls[call_name](workers[runner_name], *arrays, **numbers)
+    for (runner_name, call_name, keywords), arrays in hosts.orders():
+        calls[call_name](workers[runner_name], *arrays, **keywords)
 
 
 def _bucket_for(count: int, buckets: list[int]) -> int:

@@ -9,9 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int, UInt32
 
+from pallasite.model.adapters.slot_layout import SlotLayout
+from pallasite.model.adapters.slotted_ops import SlottedOps
 from pallasite.model.decoder import Decoder
 from pallasite.model.ops.batch import RowBatch
 from pallasite.model.ops.reference import Ops
+from pallasite.runtime.execution.adapter_tables import AdapterTables
 from pallasite.runtime.execution.pending_rows import PendingRows
 from pallasite.runtime.sampling import sampler
 from pallasite.runtime.sampling.results import NOT_FINITE, NUM_COLUMNS, TOKEN
@@ -42,11 +45,18 @@ class SamplePass:
     row_by_row: bool  # on a CPU that is no slower, and a row's sums then never vary with the bucket
     num_rows: int
     level: SamplerLevel
+    slot_layout: SlotLayout | None = None  # in an engine that serves adapters, whose tables follow the weights
 
     def head(self, weights: list[Array], pending: PendingRows) -> ProcessedLogits:
-        decoder: Decoder = jax.tree.unflatten(self.head_structure, weights)
+        num_weights = self.head_structure.num_leaves
+        decoder: Decoder = jax.tree.unflatten(self.head_structure, weights[:num_weights])
         batch = RowBatch.of(pending.num_live_among_next(self.num_rows))
-        logits = decoder.logits(self.ops, pending.next_rows(self.num_rows).hidden, batch)
+        rows, ops = pending.next_rows(self.num_rows), self.ops
+        if self.slot_layout:
+            adapters = AdapterTables.of_leaves(weights[num_weights:])
+            decoder, ops = self.slot_layout.adapt_head(decoder, adapters.stacks), SlottedOps.around(ops)
+            batch = batch._replace(adapter_slots=adapters.adapter_slots[rows.slots])
+        logits = decoder.logits(ops, rows.hidden, batch)
         return ProcessedLogits(logits, logits)
 
     def sample(

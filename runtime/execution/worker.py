@@ -1,7 +1,7 @@
 """This process's part of the devices' state, and the compiled programs that advance it."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -13,8 +13,12 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from pallasite.cpu_kernels.calls.feed import Address
 from pallasite.cpu_kernels.machine import usable_cores
+from pallasite.model.adapters.fitted import Factors
 from pallasite.model.loaded import Model
 from pallasite.model.ops.attention_types import KVPages
+from pallasite.model.weights import Name
+from pallasite.runtime.execution.adapter_programs import AdapterPrograms
+from pallasite.runtime.execution.adapter_tables import DeviceAdapters
 from pallasite.runtime.execution.decode import DecodeCall, DecodeResult
 from pallasite.runtime.execution.forward import Carry, ForwardResult, ForwardState
 from pallasite.runtime.execution.pending_rows import PendingRows
@@ -47,6 +51,10 @@ class StageState:
     pool: list[KVPages]
     slots: SlotTables
     pending: PendingRows | None  # only the last stage has them
+    adapters: DeviceAdapters | None
+
+    def with_adapters(self, weights: list[jax.Array]) -> list[jax.Array]:
+        return self.adapters.filled_into(weights) if self.adapters else weights
 
     def advance(self, pool: list[KVPages], after: ForwardState) -> None:
         self.pool = pool
@@ -95,6 +103,19 @@ class Worker:
         for stage, state in self.stages.items():
             state.pool = self._program(CopyPage(stage))(state.pool, source_and_target)
 
+    def load_adapter(self, *arrays: np.ndarray, slot: int, names: Sequence[Sequence[Any]]) -> None:
+        """`arrays` are the fields of each named matrix's `Factors` in turn: the form that reaches other hosts."""
+        remaining = iter(arrays)
+        adapter = {Name(*name): Factors._make(next(remaining) for _ in Factors._fields) for name in names}
+        for state in self.stages.values():
+            assert state.adapters is not None
+            state.adapters.load(slot, adapter)
+
+    def assign_adapters(self, adapter_slots: Int[np.ndarray, "slots"]) -> None:
+        for state in self.stages.values():
+            assert state.adapters is not None
+            state.adapters.assign(adapter_slots)
+
     def forward(
         self, packed: Int[np.ndarray, "rows tokens+1"], *tap_tables: np.ndarray, num_kept_rows: int = 0
     ) -> Float[Array, "kept tokens width"] | None:
@@ -123,7 +144,7 @@ class Worker:
             return None
         program = self._program(Sample(num_rows, SamplerLevel(level), after_processors=bool(processors)))
         sampled: SampleResult = program(
-            self._head_weights,
+            state.with_adapters(self._head_weights),
             state.slots.token_ids,
             state.slots.sampler_rows,
             state.pending,
@@ -145,8 +166,9 @@ class Worker:
     def _call_decode(self, packed: np.ndarray, feed: Address) -> Bool[Array, ""]:
         state, masks = self.stages[0], self._open_masks_on_device(1)
         before = ForwardState(state.slots.token_ids, state.slots.page_tables, state.pending)
+        weights, head_weights = state.with_adapters(state.weights), state.with_adapters(self._head_weights)
         result: DecodeResult = self._program(Decode())(
-            state.weights, self._head_weights, state.pool, before, state.slots.sampler_rows, masks, packed, feed
+            weights, head_weights, state.pool, before, state.slots.sampler_rows, masks, packed, feed
         )
         state.advance(result.pool, result.state)
         return result.goes_on
@@ -155,13 +177,16 @@ class Worker:
         programs = self.programs
         replicate = programs.model.stages[stage].devices.replicate
         pending = replicate(programs.new_pending_rows()) if stage == programs.last_stage else None
-        return StageState(programs.weights(stage), programs.new_pool(stage), replicate(programs.new_slots()), pending)
+        slots = replicate(programs.new_slots())
+        adapters = programs.new_adapters(stage) if isinstance(programs, AdapterPrograms) else None
+        return StageState(programs.weights(stage), programs.new_pool(stage), slots, pending, adapters)
 
     def _forward_stage(
         self, key: Forward, state: StageState, carry: Carry, packed: np.ndarray, taps: TapTables | None
     ) -> Carry:
         before = ForwardState(state.slots.token_ids, state.slots.page_tables, state.pending)
-        result: ForwardResult = self._program(key)(state.weights, state.pool, before, carry, packed, taps)
+        weights = state.with_adapters(state.weights)
+        result: ForwardResult = self._program(key)(weights, state.pool, before, carry, packed, taps)
         state.advance(result.pool, result.state)
         return result.carry
 
@@ -173,7 +198,7 @@ class Worker:
 
     def _processed_logits(self, state: StageState, num_rows: int, processors: ProcessorRows) -> ProcessedLogits:
         """Each processor is a program of its own, so that any mix of requests reuses them."""
-        logits = self._program(Head(num_rows))(self._head_weights, state.pending)
+        logits = self._program(Head(num_rows))(state.with_adapters(self._head_weights), state.pending)
         for processor, is_processed in processors.items():
             program = self._compiled_processor(ProcessLogits(num_rows, processor))
             logits = program(logits, state.slots.token_ids, state.pending, is_processed)

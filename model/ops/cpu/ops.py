@@ -68,8 +68,12 @@ class CpuOps(Ops):
 
     # Adapters
 
-    def new_factors(self, shape: tuple[int, ...]) -> Float[Array, "*shape"]:
-        return allocate(self.library, shape, np.float32)  # the kernel reads only what was written
+    def factor_dtype(self, weight_dtype: str) -> str:
+        """A decoding step's terms take as long as reading their factors, and float16 is finer than bfloat16."""
+        return "float32" if weight_dtype == "float32" else "float16"
+
+    def new_factors(self, shape: tuple[int, ...], dtype: np.dtype) -> Float[Array, "*shape"]:
+        return allocate(self.library, shape, dtype.type)  # the kernel reads only what was written
 
     def add_low_rank(
         self, y: Float[Array, "rows outputs"], x: Float[Array, "rows inputs"], terms: SlotTerms, batch: Batch

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from pallasite.model.formats.matrix import AnyMatrix, Matrix, as_plain
@@ -105,9 +106,12 @@ class Ops:
 
     # Adapters
 
-    def new_factors(self, shape: tuple[int, ...]) -> Float[Array, "*shape"]:
-        """Room for the factors that `add_low_rank` reads, in the activations' dtype."""
-        return jnp.zeros(shape, self.dtype)
+    def factor_dtype(self, weight_dtype: str) -> str:
+        """Of the factors that `add_low_rank` reads, in a model whose float weights have that dtype."""
+        return self.dtype
+
+    def new_factors(self, shape: tuple[int, ...], dtype: np.dtype) -> Float[Array, "*shape"]:
+        return jnp.zeros(shape, dtype)
 
     def add_low_rank(
         self, y: Float[Array, "rows outputs"], x: Float[Array, "rows inputs"], terms: SlotTerms, batch: Batch

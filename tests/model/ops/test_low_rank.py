@@ -1,5 +1,7 @@
 """Each row's own adapter, on every build of the native kernel and in plain XLA, against float64 arithmetic."""
 
+from itertools import product
+
 import jax
 import numpy as np
 import pytest
@@ -14,11 +16,11 @@ RANKS = np.array([[7, 7, 7], [1, 0, 4], [0, 0, 0], [3, 6, 2]], np.int32)  # of e
 INDEX = 1  # of the matrix, in a stack of three
 
 
-def terms_of(experts, stale):
+def terms_of(experts, stale, dtype=np.float32):
     """`stale` fills all that must not count: other matrices, and whatever lies past a rank."""
     random = np.random.default_rng(experts)
-    a = np.full((3, len(RANKS), experts, len(PARTS), MAX_RANK, INPUTS), stale, np.float32)
-    b = np.full((3, len(RANKS), experts, MAX_RANK, sum(PARTS)), stale, np.float32)
+    a = np.full((3, len(RANKS), experts, len(PARTS), MAX_RANK, INPUTS), stale, dtype)
+    b = np.full((3, len(RANKS), experts, MAX_RANK, sum(PARTS)), stale, dtype)
     for (slot, part), rank in np.ndenumerate(RANKS):
         a[INDEX, slot, :, part, :rank] = random.standard_normal((experts, rank, INPUTS))
         b[INDEX, slot, :, :rank, columns_of(part)] = random.standard_normal((experts, rank, PARTS[part]))
@@ -41,12 +43,12 @@ def added(ops, y, x, terms, batch):
 
 
 @pytest.mark.parametrize("group_sizes", [None, (9, 0, 22, 1), (140, 0, 0, 133)], ids=["dense", "experts", "long"])
-@pytest.mark.parametrize("name", [*BUILDS, "xla"])
-def test_each_row_gets_the_term_of_its_own_slot_and_expert(name, group_sizes):
+@pytest.mark.parametrize(("name", "dtype"), [*product(BUILDS, ("float32", "float16")), ("xla", "float32")])
+def test_each_row_gets_the_term_of_its_own_slot_and_expert(name, dtype, group_sizes):
     live = sum(group_sizes or [32])
     x, y, slots = rows_of(live + 3)
     x[live:] = np.nan
-    terms = terms_of(len(group_sizes or [1]), stale=1e3 if name == "xla" else np.nan)
+    terms = terms_of(len(group_sizes or [1]), stale=1e3 if name == "xla" else np.nan, dtype=dtype)
     batch = ExpertBatch.of(np.array(group_sizes, np.int32)) if group_sizes else RowBatch.of(live)
 
     got = added(BUILDS.get(name, Ops()), y, x, terms, batch._replace(adapter_slots=slots))

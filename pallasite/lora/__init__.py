@@ -1,0 +1,1 @@
+"""LoRA adapters at the front doors. `request` is vLLM's import path for `LoRARequest`."""
