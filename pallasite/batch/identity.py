@@ -84,6 +84,8 @@ class Identity:
             problem = f"another model ({first.model}, as it was then)"
         elif first.named_templates_digest not in (None, self.named_templates_digest):
             problem = f"other chat templates or embedding settings (those of {first.model}, as it was then)"
+        elif (first_adapter := first.settings.get("adapter")) != self.settings.get("adapter"):
+            problem = "no adapter" if first_adapter is None else "another adapter"
         elif self.settings != first.settings:
             names = sorted({*first.settings, *self.settings})
             changes = ((name, first.settings.get(name, ...), self.settings.get(name, ...)) for name in names)

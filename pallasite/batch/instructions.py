@@ -22,6 +22,7 @@ from pallasite.runtime.requests.request import Request
 from pallasite.runtime.text.replies.model_replies import REASONING_EFFORTS, ReplyOptions
 
 if TYPE_CHECKING:
+    from pallasite.model.adapters.fitted import FittedAdapter
     from pallasite.runtime.engine import Engine
 
 # Arrays and functions fit no record.
@@ -46,6 +47,7 @@ class Instructions:
     chat: bool = False
     system: str | None = None
     model_names: tuple[str, ...] = ()
+    adapter: "FittedAdapter | None" = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.sampling, SamplingParams):
@@ -66,6 +68,8 @@ class Instructions:
 
     def check_model(self, engine: "Engine") -> None:
         """A mistake in the job's own settings would fail every line."""
+        if self.adapter:
+            engine.adapters.check(self.adapter)
         if self.dialect == "openai" and not engine.blueprint.has_head:  # its lines ask for embeddings
             return
         params = dataclasses.replace(self.sampling, n=1, seed=0)
@@ -98,7 +102,7 @@ class Instructions:
             prompt = engine.prompts.filled(entry.prompt_parts, must_fit)
         else:
             prompt = self._prompt(engine.prompts, fields, must_fit)
-        request = engine.make_request(prompt, params, stop_at_context=True)
+        request = engine.make_request(prompt, params, stop_at_context=True, adapter=self.adapter)
         shape = params.structured_outputs
         return self._once_finished(entry, [request], lambda: records.simple_record(entry, request.output(), shape))
 
@@ -112,7 +116,8 @@ class Instructions:
             body = body | {"seed": None}
         defaults = self._body_defaults(entry, fields["url"])
         body = body | {name: value for name, value in defaults.items() if body.get(name) is None}
-        call = prepare(engine, fields["url"], body, self.model_names)
+        adapters = dict.fromkeys(self.model_names, self.adapter) if self.adapter else {}
+        call = prepare(engine, fields["url"], body, self.model_names, adapters)
         return self._once_finished(entry, call.requests, lambda: records.openai_record(entry, call.response()))
 
     def _body_defaults(self, entry: Entry, url: Any) -> dict[str, Any]:

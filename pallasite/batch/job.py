@@ -19,7 +19,7 @@ from pallasite.batch.instructions import Instructions, changed
 from pallasite.batch.job_files import JobFiles
 from pallasite.batch.output import Output
 from pallasite.batch.prompt_template import PromptTemplate
-from pallasite.batch.runner_choice import choose_runner
+from pallasite.batch.runner_choice import choose_runner, with_adapter
 from pallasite.batch.runners import Answers, BorrowedRunner, JobRunner
 from pallasite.batch.source import Source, open_source
 from pallasite.batch.summary import BatchSummary
@@ -30,8 +30,10 @@ from pallasite.llm import LLM
 from pallasite.model.errors import OptionError
 from pallasite.progress import progress_bar
 from pallasite.runtime.config.declared import is_whole
+from pallasite.runtime.config.lora_request import LoRARequest
 from pallasite.runtime.config.options import DEFAULT_MODEL
 from pallasite.runtime.config.sampling_params import SamplingParams
+from pallasite.runtime.requests.adapters import AdapterChoice
 
 AnyPath = str | os.PathLike[str]
 
@@ -48,6 +50,7 @@ def run_batch(
     choices: Sequence[str] | None = None,
     chat: bool = False,
     system: str | None = None,
+    lora_request: AdapterChoice = None,
     limit: int | None = None,
     retry_errors: bool = False,
     served_model_name: str | None = None,
@@ -67,6 +70,7 @@ def run_batch(
     rows = input if isinstance(input, list | tuple) else _path(input, "input", "a file's path or a list of dicts")
     files = JobFiles.of(_path(output, "output", "a file's path"), rows if isinstance(rows, Path) else None)
     fields = answer_columns(sampling.structured_outputs) if files.is_table else {}
+    runner, adapter = with_adapter(runner, lora_request)
 
     with contextlib.ExitStack() as stack:
         if runner.options.num_processes > 1 and ray is None:  # followers stay in here, and never touch the files
@@ -74,11 +78,13 @@ def run_batch(
         source = stack.enter_context(open_source(rows, format, prompt_template))
         survey = survey_of(source)
         _check_input_suits(source, survey, files, served_model_name)
-        instructions = Instructions(survey.dialect, sampling, runner.options.seed, chat, system)
+        instructions = Instructions(survey.dialect, sampling, runner.options.seed, chat, system, adapter=adapter)
         out = stack.enter_context(contextlib.closing(Output(files.records, files.start_over)))
         identity = _identity(source, survey, runner, instructions)
         identity = files.begin_or_resume(out, identity, source, survey, may_raise_max_tokens=retry_errors)
-        names = (served_model_name,) if served_model_name else tuple(dict.fromkeys([identity.model, runner.name]))
+        adapter_names = [lora_request.lora_name] if isinstance(lora_request, LoRARequest) else []
+        own_names = tuple(dict.fromkeys([*adapter_names, identity.model, runner.name]))
+        names = (served_model_name,) if served_model_name else own_names
         instructions = dataclasses.replace(instructions, model_names=names)
 
         wanted = min(limit or survey.entries, survey.entries)
@@ -126,12 +132,14 @@ def _check_input_suits(source: Source, survey: Survey, files: JobFiles, served_m
 def _identity(source: Source, survey: Survey, runner: JobRunner, instructions: Instructions) -> Identity:
     options = {name: value for name, value in changed(runner.options).items() if name in ANSWER_CHANGING_OPTIONS}
     sampling = {"sampling_seed" if name == "seed" else name: value for name, value in instructions.settings.items()}
+    template = {"template": source.template.source} if source.template else {}
+    adapter = {"adapter": instructions.adapter.digest} if instructions.adapter else {}
     return Identity(
         input=source.name,
         input_digest=survey.digest,
         model=runner.name,
         model_digest=runner.digests.model,
-        settings=options | sampling | ({"template": source.template.source} if source.template else {}),
+        settings=options | sampling | template | adapter,
         named_templates_digest=runner.digests.named_templates,
     )
 

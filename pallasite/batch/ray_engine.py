@@ -1,5 +1,6 @@
 """The engine class for Ray Data's `map_batches`."""
 
+import dataclasses
 import hashlib
 import json
 import os
@@ -16,10 +17,13 @@ from pallasite.batch.tables import SETTING_KINDS
 from pallasite.batch.window import answer
 from pallasite.cpu_kernels.machine import usable_cores
 from pallasite.llm import open_engine
+from pallasite.lora.preloading import preload
 from pallasite.model.errors import RequestError
 from pallasite.runtime.config.options import DEFAULT_MODEL
 from pallasite.runtime.config.sampling_params import SamplingParams
+from pallasite.runtime.config.vllm_keywords import read_options
 from pallasite.runtime.engine import Engine
+from pallasite.runtime.requests.adapters import AdapterChoice
 
 READ_COLUMNS = {*PROMPT_FIELDS, *SETTING_KINDS, "id"}
 # No nulls, so that a column has the same type in every block.
@@ -36,10 +40,15 @@ class RayEngine:
         *,
         chat: bool = False,
         system: str | None = None,
+        lora_request: AdapterChoice = None,
         **options: Any,
     ) -> None:
         params = SamplingParams() if sampling_params is None else sampling_params
-        self._instructions = Instructions("simple", params, options.get("seed"), chat, system)
+        adapter = None
+        if lora_request is not None:
+            [adapter], with_slots = preload(os.fspath(model), read_options(options), [lora_request])
+            options = dataclasses.asdict(with_slots)
+        self._instructions = Instructions("simple", params, options.get("seed"), chat, system, adapter=adapter)
         self._engine = load_in_actor(model, options)
         self._instructions.check_model(self._engine)
         self._on_error: dict[str, Any] = dict(ON_ERROR)

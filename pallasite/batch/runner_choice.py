@@ -1,14 +1,18 @@
 """Choosing a job's runner from the arguments of `run_batch`."""
 
+import dataclasses
 import importlib.util
 import os
 from typing import Any
 
 from pallasite.batch.runners import BorrowedRunner, JobRunner
 from pallasite.llm import LLM, engine_of
+from pallasite.lora.preloading import preload
+from pallasite.model.adapters.fitted import FittedAdapter
 from pallasite.model.errors import OptionError
 from pallasite.runtime.config.declared import is_whole
 from pallasite.runtime.config.vllm_keywords import read_options
+from pallasite.runtime.requests.adapters import AdapterChoice
 
 
 def choose_runner(model: Any, options: dict[str, Any], ray: str | None, replicas: int | None) -> JobRunner:
@@ -33,3 +37,13 @@ def choose_runner(model: Any, options: dict[str, Any], ray: str | None, replicas
     from pallasite.batch.ray_runner import RayRunner
 
     return RayRunner(os.fspath(model), checked, ray, replicas or 1)
+
+
+def with_adapter(runner: JobRunner, choice: AdapterChoice) -> tuple[JobRunner, FittedAdapter | None]:
+    """The adapter is read once, so a folder that changes while the job runs changes no answer."""
+    if choice is None:
+        return runner, None
+    if isinstance(runner, BorrowedRunner):
+        return runner, runner.engine.adapters.fit(choice)
+    [adapter], options = preload(runner.name, runner.options, [choice])
+    return dataclasses.replace(runner, options=options), adapter

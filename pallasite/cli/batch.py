@@ -11,7 +11,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 import pallasite
-from pallasite.cli.flags import ModelArgument
+from pallasite.cli.flags import AdapterFlag, ModelArgument
 from pallasite.model.errors import OptionError
 from pallasite.runtime.config.options import DEFAULT_MODEL, EngineOptions
 from pallasite.runtime.config.sampling_params import SamplingParams
@@ -40,6 +40,7 @@ def batch(
     ] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Send each prompt as a user's message.")] = False,
     system: Annotated[str | None, typer.Option(help="A system message for every prompt; implies --chat.")] = None,
+    adapter: AdapterFlag = None,
     limit: Annotated[int | None, typer.Option(help="Answer only this many rows; a later run goes on.")] = None,
     retry_errors: Annotated[
         bool, typer.Option("--retry-errors", help="Answer the failed rows again; --max-tokens may be larger.")
@@ -67,6 +68,7 @@ def batch(
             choices=_listed(choices),
             chat=chat,
             system=system,
+            lora_request=None if adapter is None else pallasite.LoRARequest(adapter, 1, adapter),
             limit=limit,
             retry_errors=retry_errors,
             served_model_name=served_model_name,

@@ -25,6 +25,7 @@ PANELS = {"SamplingParams": "More on sampling", "BenchSettings": "More on the be
 ENGINE_PANEL = "More on the engine"
 
 ModelArgument = Annotated[str, typer.Argument(help="A hub id or a folder.")]
+AdapterFlag = Annotated[str | None, typer.Option(help="Answer with this LoRA adapter: a folder or a hub id.")]
 
 
 class Only:

@@ -9,8 +9,9 @@ from typing import Annotated, Any
 import typer
 
 import pallasite
-from pallasite.cli.flags import ModelArgument
+from pallasite.cli.flags import AdapterFlag, ModelArgument
 from pallasite.model.errors import RequestError
+from pallasite.runtime.config.lora_request import LoRARequest
 from pallasite.runtime.config.options import DEFAULT_MODEL, EngineOptions
 from pallasite.runtime.config.sampling_params import SamplingParams
 
@@ -24,26 +25,35 @@ def generate(
     model: ModelArgument = DEFAULT_MODEL,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
     system: SystemFlag = None,
+    adapter: AdapterFlag = None,
     *,
     sampling: SamplingParams,
     options: EngineOptions,
 ) -> None:
     """Answer one prompt."""
     text = _read_standard_input() if prompt == "-" else prompt
-    with pallasite.LLM(model, **dataclasses.asdict(options)) as llm:
+    llm, lora_request = _load(model, options, adapter)
+    with llm:
         templated = llm.get_tokenizer().has_chat_template and not raw
         if system and not templated:
             raise RequestError("--system needs a chat template; leave out --raw, and choose an instruct model")
-        _print_answer(llm, [*_opening(system), {"role": "user", "content": text}] if templated else text, sampling)
+        asked = [*_opening(system), {"role": "user", "content": text}] if templated else text
+        _print_answer(llm, asked, sampling, lora_request)
 
 
 def chat(
-    model: ModelArgument = DEFAULT_MODEL, system: SystemFlag = None, *, sampling: SamplingParams, options: EngineOptions
+    model: ModelArgument = DEFAULT_MODEL,
+    system: SystemFlag = None,
+    adapter: AdapterFlag = None,
+    *,
+    sampling: SamplingParams,
+    options: EngineOptions,
 ) -> None:
     """Talk with a model. Ctrl-C cuts an answer short, /clear starts over, and /exit or Ctrl-D ends."""
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (gives input() line editing)
-    with pallasite.LLM(model, **dataclasses.asdict(options)) as llm:
+    llm, lora_request = _load(model, options, adapter)
+    with llm:
         if not llm.get_tokenizer().has_chat_template:
             raise RequestError(f"{model} has no chat template; use `pallasite generate`, or choose an instruct model")
         messages = _opening(system)
@@ -53,10 +63,19 @@ def chat(
             elif line:
                 asked = [*messages, {"role": "user", "content": line}]
                 try:
-                    answer = _print_answer(llm, asked, sampling, interruptible=True)
+                    answer = _print_answer(llm, asked, sampling, lora_request, interruptible=True)
                     messages = [*asked, {"role": "assistant", "content": answer}]
                 except RequestError as error:
                     print(f"error: {error} (/clear starts over)", file=sys.stderr)
+
+
+def _load(model: str, options: EngineOptions, adapter: str | None) -> tuple["pallasite.LLM", LoRARequest | None]:
+    from pallasite.lora.preloading import preload  # it imports JAX
+
+    lora_request = None if adapter is None else LoRARequest(adapter, 1, adapter)
+    if lora_request:
+        options = preload(model, options, [lora_request]).options
+    return pallasite.LLM(model, **dataclasses.asdict(options)), lora_request
 
 
 def _opening(system: str | None) -> list[dict[str, str]]:
@@ -79,10 +98,16 @@ def _read_standard_input() -> str:
     return text.replace("\r\n", "\n")
 
 
-def _print_answer(llm: "pallasite.LLM", prompt: Any, sampling: SamplingParams, interruptible: bool = False) -> str:
+def _print_answer(
+    llm: "pallasite.LLM",
+    prompt: Any,
+    sampling: SamplingParams,
+    lora_request: LoRARequest | None,
+    interruptible: bool = False,
+) -> str:
     start, first, answer, tokens = time.perf_counter(), 0.0, "", 0
     with contextlib.suppress(*[KeyboardInterrupt] * interruptible):
-        for piece in llm.stream(prompt, sampling):
+        for piece in llm.stream(prompt, sampling, lora_request=lora_request):
             first = first or time.perf_counter()
             answer, tokens = answer + piece.text, tokens + len(piece.token_ids)
             print(piece.text.translate(WITHOUT_CONTROLS) if sys.stdout.isatty() else piece.text, end="", flush=True)

@@ -9,7 +9,7 @@ import typer
 import pallasite
 from pallasite.cli.flags import ModelArgument
 from pallasite.runtime.config.options import EngineOptions
-from pallasite.server.options import ServerOptions
+from pallasite.server.options import ServerOptions, lora_requests, read_lora_modules
 
 
 def serve(
@@ -19,6 +19,10 @@ def serve(
     api_key: Annotated[str | None, typer.Option(envvar="PALLASITE_API_KEY", help="The key that clients need.")] = None,
     served_model_name: Annotated[
         list[str] | None, typer.Option(help="The model's name in the API; repeat it for more. Default: MODEL.")
+    ] = None,
+    lora_modules: Annotated[
+        list[str] | None,
+        typer.Option(help="NAME=FOLDER: a LoRA adapter that clients ask for by NAME; repeat it for more."),
     ] = None,
     max_queue: Annotated[int, typer.Option(help="With this many sequences waiting, calls get 429.")] = (
         ServerOptions.max_queue
@@ -41,10 +45,15 @@ def serve(
         upload_timeout=upload_timeout,
         allowed_origins=allowed_origins,
     )
+    modules = read_lora_modules(lora_modules or ())
+    adapters = lora_requests(modules, checked.model_names or [model])
+    from pallasite.lora.preloading import preload
     from pallasite.server import create_app, process
 
     if options.process_id == 0:  # on the other hosts, loading the model never returns
         process.listen(host, port).close()  # a port in use is refused now, not after minutes of loading
+    if adapters:
+        options = preload(model, options, adapters).options
     with contextlib.closing(pallasite.AsyncLLM(model, **dataclasses.asdict(options))) as llm:
-        app = create_app(llm, **dataclasses.asdict(checked))
+        app = create_app(llm, **dataclasses.asdict(checked), lora_modules=modules)
         process.run(app, host, port, drain_seconds, has_key=api_key is not None)

@@ -10,9 +10,11 @@ from pallasite.protocol import settings
 from pallasite.protocol.bodies import ChatBody, CompletionBody
 from pallasite.protocol.choices import ChatChoice, Choice, ReplyChoice, TextChoice
 from pallasite.protocol.errors import ApiError
+from pallasite.protocol.settings import NamedAdapters
 from pallasite.runtime.requests.request import Request
 
 if TYPE_CHECKING:
+    from pallasite.model.adapters.fitted import FittedAdapter
     from pallasite.runtime.engine import Engine
 
 COMPLETIONS_URL, CHAT_URL = "/v1/completions", "/v1/chat/completions"
@@ -86,7 +88,7 @@ class Call:
         return counts | details
 
 
-def prepare(engine: "Engine", url: str, body: Any, model_names: Sequence[str] | None) -> Call:
+def prepare(engine: "Engine", url: str, body: Any, model_names: Sequence[str] | None, adapters: NamedAdapters) -> Call:
     endpoint = ENDPOINTS[url]
     for other_url, other in ENDPOINTS.items():
         field = other.input_field
@@ -95,7 +97,7 @@ def prepare(engine: "Engine", url: str, body: Any, model_names: Sequence[str] | 
     checked = endpoint.body.read(body)
     model = settings.model_name(checked.model, model_names)
     try:
-        return Call(endpoint, checked, model, _requests(engine, checked))
+        return Call(endpoint, checked, model, _requests(engine, checked, adapters.get(model)))
     except RequestError as error:
         raise ApiError(str(error), param=_body_field(checked, error.param), code=ApiError.of(error).code) from None
 
@@ -111,14 +113,16 @@ def _body_field(body: CompletionBody | ChatBody, setting: str | None) -> str | N
     return setting if setting in type(body).model_fields else None
 
 
-def _requests(engine: "Engine", body: CompletionBody | ChatBody) -> list[Request]:
+def _requests(engine: "Engine", body: CompletionBody | ChatBody, adapter: "FittedAdapter | None") -> list[Request]:
     if isinstance(body, ChatBody):
         params = settings.chat_params(body)
         prompt = settings.chat_prompt(engine.prompts, body.messages, body, body.truncate_prompt_tokens is None)
-        return [engine.make_request(prompt, params, "the conversation")]
+        return [engine.make_request(prompt, params, "the conversation", adapter=adapter)]
     params, prompts = settings.completion_params(body), settings.completion_prompts(engine.prompts, body)
     names = ["the prompt"] if len(prompts) == 1 else [f"prompt {index}" for index in range(len(prompts))]
-    requests = [engine.make_request(prompt, params, name) for prompt, name in zip(prompts, names, strict=True)]
+    requests = [
+        engine.make_request(prompt, params, name, adapter=adapter) for prompt, name in zip(prompts, names, strict=True)
+    ]
     if params.prompt_logprobs is not None:
         repeats = (body.n - 1) * (params.prompt_logprobs + 1) * sum(len(each.prompt_token_ids) for each in requests)
         if repeats > MAX_REPEATED_LOGPROBS:

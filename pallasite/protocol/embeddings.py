@@ -12,6 +12,7 @@ from pallasite.model.errors import RequestError
 from pallasite.protocol import settings
 from pallasite.protocol.bodies import Fields
 from pallasite.protocol.errors import ApiError
+from pallasite.protocol.settings import NamedAdapters
 from pallasite.runtime.config.pooling_params import PoolingParams
 from pallasite.runtime.requests.embedding import embedding_of
 from pallasite.runtime.requests.prompts import Prompt
@@ -70,7 +71,7 @@ class EmbeddingsCall:
         return base64.b64encode(vector.astype("<f4").tobytes()).decode() if self._as_base64 else vector.tolist()
 
 
-def prepare(engine: "Engine", body: Any, model_names: Sequence[str] | None) -> EmbeddingsCall:
+def prepare(engine: "Engine", body: Any, model_names: Sequence[str] | None, adapters: NamedAdapters) -> EmbeddingsCall:
     checked = EmbeddingsBody.read(body)
     model = settings.model_name(checked.model, model_names)
     inputs = settings.listed_prompts(checked.input, "input")
@@ -81,9 +82,9 @@ def prepare(engine: "Engine", body: Any, model_names: Sequence[str] | None) -> E
     try:
         params = PoolingParams(**checked.model_dump(include=set(Pooling.model_fields)))
         pairs = zip(prompts, names, strict=True)
-        return EmbeddingsCall(
-            checked, model, [engine.make_embedding_request(each, params, name) for each, name in pairs]
-        )
+        adapter = adapters.get(model)
+        requests = [engine.make_embedding_request(each, params, name, adapter=adapter) for each, name in pairs]
+        return EmbeddingsCall(checked, model, requests)
     except RequestError as error:
         param = error.param if error.param in (*EmbeddingsBody.model_fields, None) else "input"
         raise ApiError(str(error), param=param, code=ApiError.of(error).code) from None

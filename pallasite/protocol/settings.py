@@ -1,8 +1,9 @@
 """From a checked body to the engine's prompts and sampling settings."""
 
 import reprlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
 
 from pallasite.protocol.bodies import ChatBody, CompletionBody, GenerationBody, Message, Sampling, Templating
 from pallasite.protocol.errors import ApiError
@@ -12,6 +13,12 @@ from pallasite.runtime.requests.prompts import Prompt, PromptReader
 from pallasite.runtime.text.replies.model_replies import ReplyOptions
 
 MAX_CHOICES = 1024  # prompts times n
+
+if TYPE_CHECKING:
+    from pallasite.model.adapters.fitted import FittedAdapter
+
+NamedAdapters = Mapping[str, "FittedAdapter"]
+NO_ADAPTERS: NamedAdapters = MappingProxyType({})
 
 
 def model_name(asked: str | None, served: Sequence[str] | None) -> str:

@@ -3,8 +3,9 @@
 import hashlib
 import hmac
 import importlib.metadata
+import os
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -31,7 +32,7 @@ from pallasite.protocol.embeddings import EmbeddingsBody
 from pallasite.protocol.endpoints import URLS
 from pallasite.protocol.events import to_json
 from pallasite.protocol.responses.body import NOTHING_STORED, SEND_ALL, ResponsesBody
-from pallasite.server.options import ServerOptions
+from pallasite.server.options import ServerOptions, lora_requests
 from pallasite.server.service import UNENFORCED_HEADER, Service, as_api_error, json_response
 from pallasite.server.transport import read_body, while_connected
 from pallasite.server.vllm_metrics import WithVllmNames
@@ -57,6 +58,7 @@ def create_app(
     max_queue: int = ServerOptions.max_queue,
     upload_timeout: float = ServerOptions.upload_timeout,
     allowed_origins: str | Sequence[str] | None = None,
+    lora_modules: Mapping[str, str | os.PathLike[str]] | None = None,
 ) -> FastAPI:
     """An ASGI app, to run or to mount. It starts to warm `llm` up at once, and leaves closing it to the caller."""
     options = ServerOptions(
@@ -66,7 +68,10 @@ def create_app(
         upload_timeout=upload_timeout,
         allowed_origins=allowed_origins,
     )
-    service = Service(llm, options.model_names or [llm.model], max_queue)
+    base_names = options.model_names or [llm.model]
+    requests = lora_requests({} if lora_modules is None else lora_modules, base_names)
+    adapters = {request.lora_name: llm.steps.engine.adapters.fit(request) for request in requests}
+    service = Service(llm, base_names, max_queue, adapters)
     app = FastAPI(title="Pallasite", version=importlib.metadata.version("pallasite"), openapi_url=None)
     app.state.service = service
     guarded = APIRouter(dependencies=[Depends(_key_check(api_key))] if api_key else [])
@@ -145,13 +150,17 @@ def _add_models(router: APIRouter, service: Service) -> None:
     length = service.steps.engine.context_length
     card = {"object": "model", "created": int(time.time()), "owned_by": "pallasite", "max_model_len": length}
 
+    def card_of(name: str) -> dict[str, Any]:
+        parent = {"parent": service.model_names[0]} if name in service.adapters else {}
+        return {"id": name} | card | parent
+
     @_get(router, "/v1/models")
     async def models() -> Response:
-        return json_response(to_json({"object": "list", "data": [{"id": name} | card for name in service.model_names]}))
+        return json_response(to_json({"object": "list", "data": [card_of(name) for name in service.model_names]}))
 
     @_get(router, "/v1/models/{name:path}", include_in_schema=False)
     async def model(name: str) -> Response:
-        found = {"id": settings.model_name(name, service.model_names)} | card
+        found = card_of(settings.model_name(name, service.model_names))
         return json_response(to_json(found)) if name else await models()
 
 

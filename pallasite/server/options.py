@@ -3,12 +3,15 @@
 import contextlib
 import json
 import math
+import os
 import re
-from collections.abc import Sequence
+import reprlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from pallasite.model.errors import OptionError
 from pallasite.runtime.config.declared import is_real, is_whole
+from pallasite.runtime.config.lora_request import LoRARequest
 
 ORIGIN = r"\*|[a-z][a-z0-9+.-]*://[a-z0-9._\[\]:-]+"
 
@@ -46,6 +49,36 @@ class ServerOptions:
     def model_names(self) -> Sequence[str]:
         names = self.served_model_name
         return () if names is None else names if isinstance(names, list | tuple) else [names]  # type: ignore[list-item]
+
+
+def read_lora_modules(flags: Sequence[str]) -> dict[str, str]:
+    """Each is NAME=FOLDER, or vLLM's JSON object with a name and a path."""
+    modules: dict[str, str] = {}
+    for flag in flags:
+        name, _, path = flag.partition("=")
+        if flag.lstrip().startswith("{"):
+            try:
+                fields = json.loads(flag)
+                name, path = fields["name"], fields["path"]
+            except (ValueError, KeyError):
+                name = ""
+        if not all(isinstance(part, str) and part for part in (name, path)):
+            raise OptionError(f"--lora-modules has {flag!r}, but each is NAME=FOLDER, or NAME= and a hub id")
+        if name in modules:
+            raise OptionError(f"--lora-modules has two adapters named {name!r}; rename one")
+        modules[name] = path
+    return modules
+
+
+def lora_requests(modules: Mapping[str, str | os.PathLike[str]], base_names: Sequence[str]) -> list[LoRARequest]:
+    is_valid = isinstance(modules, Mapping) and all(
+        isinstance(name, str) and name and isinstance(path, str | os.PathLike) for name, path in modules.items()
+    )
+    if not is_valid:
+        raise OptionError(f"lora_modules is {reprlib.repr(modules)}, but must map names to folders or hub ids")
+    if taken := modules.keys() & set(base_names):
+        raise OptionError(f"{min(taken)!r} names both the model and an adapter; rename the adapter")
+    return [LoRARequest(name, number, path) for number, (name, path) in enumerate(modules.items(), 1)]
 
 
 def _listed(entry: str) -> list[str]:

@@ -13,6 +13,7 @@ from pallasite.async_llm import AsyncLLM
 from pallasite.protocol import CHAT_URL, COMPLETIONS_URL, AnyCall, ApiError, prepare, read_json
 from pallasite.protocol.endpoints import events_of
 from pallasite.protocol.events import to_json, whole_json
+from pallasite.protocol.settings import NamedAdapters
 from pallasite.runtime.features.grammars.caller import Caller
 from pallasite.server.metrics import Metrics
 from pallasite.server.transport import EventStream
@@ -34,9 +35,13 @@ def json_response(text: str, status: int = 200, headers: dict[str, str] | None =
 
 
 class Service:
-    def __init__(self, llm: AsyncLLM, model_names: Sequence[str], max_queue: int) -> None:
+    def __init__(self, llm: AsyncLLM, model_names: Sequence[str], max_queue: int, adapters: NamedAdapters) -> None:
+        """`model_names` are the base model's."""
         self._llm = llm  # which would close if it were dropped
-        self.steps, self.model_names, self._max_queue = llm.steps, model_names, max_queue
+        self.steps = llm.steps
+        self.model_names = [*model_names, *adapters]
+        self.adapters = adapters
+        self._max_queue = max_queue
         self.metrics = Metrics(self.steps)
         self.steps.observers.append(self.metrics)
         # Each kind of slow work waits only behind its own kind.
@@ -92,7 +97,10 @@ class Service:
         caller = Caller()
         self._being_read += 1
         try:
-            call = await self._read(data, lambda body: prepare(self.steps.engine, url, body, self.model_names), caller)
+            engine = self.steps.engine
+            call = await self._read(
+                data, lambda body: prepare(engine, url, body, self.model_names, self.adapters), caller
+            )
         finally:
             caller.gone.set()  # ends a compilation that is still running
             self._being_read -= 1

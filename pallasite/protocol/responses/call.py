@@ -11,6 +11,7 @@ from pallasite.protocol.events import to_json
 from pallasite.protocol.responses.as_chat import ORIGINAL_FIELDS, chat_body
 from pallasite.protocol.responses.body import ResponsesBody
 from pallasite.protocol.responses.output import Json, OutputItems
+from pallasite.protocol.settings import NamedAdapters
 from pallasite.runtime.requests.outputs import CompletionOutput
 
 if TYPE_CHECKING:
@@ -117,11 +118,11 @@ class ResponsesEvents:
         return text
 
 
-def prepare(engine: "Engine", body: Any, model_names: Sequence[str] | None) -> ResponsesCall:
+def prepare(engine: "Engine", body: Any, model_names: Sequence[str] | None, adapters: NamedAdapters) -> ResponsesCall:
     checked = ResponsesBody.read(body)
     as_chat = chat_body(checked)
     try:
-        return ResponsesCall(checked, calls.prepare(engine, calls.CHAT_URL, as_chat, model_names))
+        return ResponsesCall(checked, calls.prepare(engine, calls.CHAT_URL, as_chat, model_names, adapters))
     except ApiError as error:
         message = str(error).replace("max_tokens", "max_output_tokens") if error.param != "tools" else str(error)
         raise ApiError(message, error.status, ORIGINAL_FIELDS.get(error.param or "", error.param), error.code) from None
