@@ -16,7 +16,7 @@ from pallasite.model.loaded import Model
 from pallasite.runtime.scheduling.plan import StepPlan
 from pallasite.runtime.scheduling.sequence import Sequence
 
-STEP_SECONDS = 0.4  # so that a wait stays under half a second, though the machine's speed drifts
+STEP_SECONDS = 0.35  # so that a wait stays under half a second, though the machine's speed drifts
 # A step with fewer tokens spends much of its time reading the weights, which a smaller chunk does not shorten.
 MIN_PROMPT_TOKENS = 32
 NUM_RATES = 3  # their median passes over a step that waited for a compilation, and the next, which then seems short

@@ -126,7 +126,7 @@ def test_one_stall_is_passed_over_but_a_slower_machine_is_followed():
     usual = machine.pace.flops_per_step
     machine.busy_until += 30
     chunks, _ = machine.read(1000)
-    assert min(chunks[:-1]) > 150
+    assert min(chunks[:-1]) > 0.75 * pace.STEP_SECONDS / machine.seconds_per_token
     machine.seconds_per_token *= 2
     machine.read(1000)
     assert machine.pace.flops_per_step == pytest.approx(usual / 2, rel=0.1)
