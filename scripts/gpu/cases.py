@@ -9,6 +9,7 @@ import jax
 from jax.sharding import Mesh
 from models import blueprint_of, model_of_shapes
 
+from pallasite.model.formats.catalog import GGUF_FORMATS
 from pallasite.model.known_sizes import CONFIGS
 from pallasite.model.loaded import Model
 from pallasite.model.ops import gpu
@@ -23,7 +24,9 @@ from pallasite.runtime.execution.programs import Capacity, Programs
 from pallasite.runtime.sampling.rows import SamplerLevel
 
 FORMATS = ("16-bit", "int8", "fp8", "int4")
-FILE_FORMATS = ["q4_k", "q6_k", "q8_0", "int4_g128_float16_zeros", "fp8_g128", "mxfp4", "nvfp4", "nf4"]
+# Of the integer formats, which are a product of choices, each width of codes, size of groups and type of scales once.
+INTEGER_FORMATS = ["int4_g128_float16_zeros", "int2_g16_float16_zeros", "int3_g64_bfloat16", "int8_g32_float32_zeros"]
+FILE_FORMATS = [*(format.name for format in GGUF_FORMATS), *INTEGER_FORMATS, "fp8_g128", "mxfp4", "nvfp4", "nf4"]
 CACHES = {"int8": "int8", "fp8": "fp8"}  # 8-bit weights are compiled with the like cache, to cover both at once
 POOL_ARRAY_BYTES = 8 << 30  # far more than any step needs for itself, so that a copy shows
 DEFAULT_SHARE_BYTES = int(EngineOptions().gpu_memory_utilization * absent.MEMORY_BYTES)
@@ -62,6 +65,7 @@ FAMILIES = [
         Case("H100", model, "16-bit", (1, 256))
         for model in ("phi-4-mini", "smollm3-3b", "olmo-3-7b", "granite-3.3-8b", "ministral-3-8b")
     ),
+    Case("L4", "olmo-2-1b", "16-bit", (1, 256)),
     # Latent attention, short convolutions and Mamba-2.
     Case("H100", "deepseek-v3", "fp8", (1, 2048)),
     Case("A100", "glm-4.7-flash", "16-bit", (1, 256)),
