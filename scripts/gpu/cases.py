@@ -19,6 +19,7 @@ from pallasite.model.ops.state_types import StateSlots
 from pallasite.model.weights import WeightFormats
 from pallasite.runtime.config.options import EngineOptions
 from pallasite.runtime.execution import memory
+from pallasite.runtime.execution.adapter_programs import AdapterPrograms
 from pallasite.runtime.execution.program_keys import Sample
 from pallasite.runtime.execution.programs import Capacity, Programs
 from pallasite.runtime.sampling.rows import SamplerLevel
@@ -41,9 +42,10 @@ class Case(NamedTuple):
     devices: int = 1
     whole: bool = False  # every layer, to report the memory on each device
     samplers: tuple[Sample, ...] = (Sample(1, SamplerLevel.PLAIN),)
+    adapters: bool = False  # with the default slots for LoRA adapters
 
     def __str__(self) -> str:
-        return f"{self.card} {self.model} {self.format}"
+        return f"{self.card} {self.model} {self.format}" + " with adapters" * self.adapters
 
 
 SHARDED = Case("H100", "llama-2-70b", "16-bit", (1, 2048), devices=4, whole=True)
@@ -75,6 +77,11 @@ FAMILIES = [
     Case("L4", "qwen3.5-0.8b", "16-bit", (1, 256, 2048)),
     Case("H100", "qwen3-next-80b-a3b", "int4", (1, 256)),
 ]
+# On dense matrices, on experts and on latent attention's.
+ADAPTERS = [
+    Case("H100", "llama-3.1-8b", "int4", (1, 2048), adapters=True),
+    Case("A100", "glm-4.7-flash", "16-bit", (2048,), samplers=(), adapters=True),
+]
 
 
 def programs_of(case: Case, layers: int, mesh: Mesh) -> Programs:
@@ -88,7 +95,10 @@ def programs_of(case: Case, layers: int, mesh: Mesh) -> Programs:
         pool = jax.eval_shape(lambda: model.new_pool(1, state_slots=1))
         page_bytes, slot_bytes = _largest_array_bytes(pool, KVPages), _largest_array_bytes(pool, StateSlots)
         pages, state_slots = POOL_ARRAY_BYTES // page_bytes, POOL_ARRAY_BYTES // slot_bytes if slot_bytes else 0
-    return Programs(model, Capacity(pages, SLOTS, STEP_TOKENS, context, state_slots), model.config.vocab_size)
+    capacity, defaults = Capacity(pages, SLOTS, STEP_TOKENS, context, state_slots), EngineOptions()
+    if case.adapters:
+        return AdapterPrograms(model, capacity, model.config.vocab_size, defaults.max_loras, defaults.max_lora_rank)
+    return Programs(model, capacity, model.config.vocab_size)
 
 
 def _largest_array_bytes(pool: list[Any], kind: type) -> int:

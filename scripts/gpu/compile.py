@@ -17,6 +17,7 @@ import costs
 import jax
 from absent import Report
 from cases import (
+    ADAPTERS,
     FAMILIES,
     FILE_FORMATS,
     FORMATS,
@@ -128,6 +129,8 @@ def _jobs(options: argparse.Namespace) -> list[Callable[[], Report]]:
         return steps(SHARDED)
     if options.families is not None:
         return steps(*(case for case in FAMILIES if case.model in options.families or not options.families))
+    if options.adapters:
+        return steps(*ADAPTERS)
     if options.products:
         return [partial(compile_products, card, options.products) for card in options.gpus]
     if options.warm_up:
@@ -137,7 +140,7 @@ def _jobs(options: argparse.Namespace) -> list[Callable[[], Report]]:
     if sys.argv[1:]:
         return steps(*matrix)
     products = [partial(compile_products, card, FILE_FORMATS) for card in options.gpus]
-    return [*steps(*matrix, *FAMILIES, SHARDED), *products, traffic]
+    return [*steps(*matrix, *FAMILIES, *ADAPTERS, SHARDED), *products, traffic]
 
 
 def main() -> int:
@@ -155,6 +158,7 @@ def main() -> int:
         choices=[case.model for case in FAMILIES],
         help="only a case for each family, or for these",
     )
+    parser.add_argument("--adapters", action="store_true", help="only steps with slots for LoRA adapters")
     parser.add_argument("--products", nargs="+", metavar="FORMAT", help="only the products, in formats such as q4_k")
     parser.add_argument("--warm-up", action="store_true", help="count and time all that warm_up() compiles")
     parser.add_argument("--traffic", action="store_true", help="only the bytes that a step moves on a T4, by format")
