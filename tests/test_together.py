@@ -1,9 +1,10 @@
 """Whatever is combined, each request of a crowded batch gets the bits that it gets alone.
 
-A seed draws a family, a file, formats, speculation, sharding and a pool. The families take turns, so any run of
-`len(FAMILIES)` seeds meets them all. To repeat one: `scripts/test tests/test_together.py -m "" -k "seed17-"`.
+A seed draws a family, a file, formats, adapters, speculation, sharding and a pool. The families take turns, so any
+run of `len(FAMILIES)` seeds meets them all. To repeat one: `scripts/test tests/test_together.py -m "" -k "seed17-"`.
 """
 
+import itertools
 import json
 import math
 import random
@@ -11,10 +12,10 @@ from dataclasses import dataclass, replace
 
 import pytest
 import tiny
-from fixtures import cases, gguf_cases, quantized_cases
+from fixtures import cases, gguf_cases, quantized_cases, random_adapters
 from situations import preempted, write_draft_model
 
-from pallasite import LLM, OptionError, PoolingParams, SamplingParams, StructuredOutputsParams
+from pallasite import LLM, LoRARequest, OptionError, PoolingParams, SamplingParams, StructuredOutputsParams
 from pallasite.runtime.driver import Driver
 from pallasite.runtime.execution import memory
 from pallasite.runtime.execution.programs import geometry_of
@@ -22,8 +23,9 @@ from pallasite.runtime.requests.embedding import embedding_output
 from pallasite.runtime.text.replies.model_replies import ReplyOptions
 
 FAMILIES = sorted(cases.FAMILIES)
-NUM_SEEDS, SLOW_SEEDS = 300, {9}  # the rest are exhaustive
+NUM_SEEDS, SLOW_SEEDS = 2 * len(FAMILIES), {9}  # the rest are exhaustive
 CONTEXT, CHUNK = 160, 16
+ADAPTER_RANKS = 2, 8, 5  # one adapter more than there are slots
 SCHEMA = {
     "type": "object",
     "properties": {"rock": {"enum": ["iron", "olivine"]}, "mass": {"type": "integer", "minimum": 0, "maximum": 999}},
@@ -45,6 +47,7 @@ class Draw:
     pipeline_parallel_size: int
     has_tight_pool: bool
     caches_prefixes: bool
+    has_adapters: bool
 
     @classmethod
     def of(cls, seed):
@@ -57,13 +60,14 @@ class Draw:
         cache = choose(["auto", "auto", "int8", "fp8"])
         drafter = choose([None, "ngram", "ngram", "llama", "lfm2", "itself"])
         is_tight, caches_prefixes = choose([True, True, False]), choose([True, True, True, False])
-        return cls(seed, family, file, weights, cache, drafter, shards, stages, is_tight, caches_prefixes)
+        has_adapters = choose([True, True, False])
+        return cls(seed, family, file, weights, cache, drafter, shards, stages, is_tight, caches_prefixes, has_adapters)
 
     def __str__(self):
         sharding = f"{self.tensor_parallel_size}x{self.pipeline_parallel_size}"
         pool = "tight" if self.has_tight_pool else "roomy"
         parts = [f"seed{self.seed}", self.family, self.file, self.weights, self.cache, self.drafter, sharding, pool]
-        return "-".join(map(str, parts))
+        return "-".join(map(str, parts)) + "-adapters" * self.has_adapters
 
     @property
     def refusal(self):
@@ -80,6 +84,8 @@ class Draw:
             tensor_parallel_size=self.tensor_parallel_size,
             pipeline_parallel_size=self.pipeline_parallel_size,
             enable_prefix_caching=self.caches_prefixes,
+            enable_lora=self.has_adapters,
+            max_loras=len(ADAPTER_RANKS) - 1,
             max_model_len=CONTEXT,
             max_num_batched_tokens=CHUNK,
             max_num_seqs=4,
@@ -148,13 +154,21 @@ def requests_of(engine, seed):
     return growing | dict(draws.sample(list(shuffled.items()), len(shuffled)))
 
 
-def run(engine, requests):
+def adapters_of(engine, kinds, folder, seed):
+    """By the kind of request. Each adapter has a request, and so has the base."""
+    folders = [random_adapters.write(folder / f"rank{rank}", engine.blueprint, rank, rank) for rank in ADAPTER_RANKS]
+    choices = [None, *(engine.adapters.fit(LoRARequest(each.name, 1, each)) for each in folders)]
+    random.Random(seed).shuffle(choices)
+    return dict(zip(kinds, itertools.cycle(choices)))
+
+
+def run(engine, requests, adapters):
     """In one batch, on an empty prefix cache."""
     engine._loop.scheduler.reset_cache()
     made, results = {}, {}
     for kind, (prompt, params) in requests.items():
         make = engine.make_embedding_request if kind == "embedding" else engine.make_request
-        made[kind] = make(prompt, params)
+        made[kind] = make(prompt, params, adapter=adapters.get(kind))
     with Driver(engine) as driver:
         driver.add(made.values())
         for _ in driver.steps():
@@ -181,10 +195,13 @@ def test_each_request_equals_its_answer_alone_or_the_pair_is_refused_by_name(dra
     with draw.open(tmp_path) as llm:
         engine = llm._engine
         requests = requests_of(engine, draw.seed)
-        together = run(engine, requests)
+        adapters = adapters_of(engine, requests, tmp_path, draw.seed) if draw.has_adapters else {}
+        together = run(engine, requests, adapters)
         assert engine.stats.kv_cache_usage == 0
         monkeypatch.setattr("pallasite.runtime.features.speculation.speculator.LEAST_SPEEDUP", math.inf)
-        alone = {kind: run(engine, {kind: request})[kind] for kind, request in requests.items()}
+        alone = {kind: run(engine, {kind: request}, adapters)[kind] for kind, request in requests.items()}
+        if adapted := next((kind for kind in adapters if adapters[kind]), None):
+            assert answer_of(run(engine, {adapted: requests[adapted]}, {})[adapted]) != answer_of(alone[adapted])
 
     assert [kind for kind in requests if answer_of(together[kind]) != answer_of(alone[kind])] == []
     assert json.loads(together["schema"].outputs[0].text).keys() == {"rock", "mass"}
