@@ -50,8 +50,9 @@ class Menu:
     def draw(self, draws: random.Random, seed: int | None = None) -> Call:
         [kind] = draws.choices(self.kinds, [KINDS[kind].weight for kind in self.kinds])
         body, schema = KINDS[kind].draw(draws)
+        body["model"] = draws.choice(self.models)
         if kind != "embeddings":
-            body |= {"model": draws.choice(self.models), "seed": seed}
+            body["seed"] = seed
         return Call(kind, KINDS[kind].path, body, schema)
 
 

@@ -17,7 +17,7 @@ from traffic import Client, Tally
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 import tiny
-from fixtures import cases
+from fixtures import cases, random_adapters
 from server.launch import Server, serving, wait_until
 
 from pallasite.model.checkpoints.loading import Blueprint
@@ -28,6 +28,7 @@ TINY_MODELS = {"tiny": "llama3", "hybrid": "qwen3_5_text"}  # the tests' random 
 DEFAULT_MODELS = [tiny.SMOLLM, "hybrid"]
 CONTEXT = LONGEST_PROMPT + LONGEST_OUTPUT + 96  # with room for a chat template
 POOL_SEQUENCES, POOL_SEQUENCE_TOKENS = 16, 256  # a small part of what the clients ask for at once
+ADAPTER_RANKS = 4, 8, 16  # one adapter more than there are slots
 SECONDS_WITHOUT_A_TOKEN = 60  # is a hang
 MOST_GROWTH_BYTES = 32 << 20  # from the second quarter of the run to the last
 
@@ -40,6 +41,10 @@ def model_and_flags(name: str, scratch: Path) -> list[object]:
     blueprint = Blueprint.find(model)
     pool_bytes = Deployment(blueprint, None, EngineOptions()).cache_bytes(POOL_SEQUENCES, POOL_SEQUENCE_TOKENS)
     flags = ["--max-model-len", CONTEXT, "--kv-cache-memory-bytes", pool_bytes, "--runner", "pooling"]
+    flags += ["--max-loras", len(ADAPTER_RANKS) - 1]
+    for rank in ADAPTER_RANKS:
+        folder = random_adapters.write(scratch / f"rank{rank}", blueprint, rank, seed=rank)
+        flags += ["--lora-modules", f"{folder.name}={folder}"]
     if name in (tiny.SMOLLM, *TINY_MODELS):  # their templates show no format of calls
         flags += ["--tool-call-parser", "hermes"]
     return [model, *flags]
@@ -97,6 +102,7 @@ def checks(server: Server, menu: Menu, tally: Tally, memory: list[int], compiled
     yield not tally.faults, f"{tally.faults.total()} calls failed, hung, or differed from their answer alone"
     yield len(tally.acts) == 4, f"clients did everything: {dict(tally.acts)}"
     yield len(tally.answers) == len(menu.kinds), f"answers of every kind: {dict(tally.answers)}"
+    yield len(menu.models) > 1, f"{len(menu.models) - 1} adapters were served beside the base"
     if "chat with tools" in menu.kinds:
         yield tally.num_tool_calls > 0, f"{tally.num_tool_calls:,} tool calls"
     try:
