@@ -15,6 +15,7 @@
 #include "rowwise_bindings.h"
 #include "simd.h"
 #include "threads.h"
+#include "trained_term_bindings.h"
 
 using namespace pallasite;
 

@@ -1,6 +1,7 @@
 // A task is one head. It takes a block of queries at a time, with only the keys that one of them sees.
 #include "dense_attention.h"
 
+#include "dense_products.h"
 #include "threads.h"
 #include "vector_math.h"
 
@@ -8,42 +9,6 @@ namespace pallasite {
 namespace {
 
 constexpr int64_t kBlockRows = 48;
-
-// A matrix in memory. Only the left operand of a product may have columns that are not side by side.
-struct View {
-  float* data;
-  int64_t row_stride, column_stride = 1;
-
-  float* row(int64_t index) const { return data + index * row_stride; }
-  View from(int64_t first_row, int64_t first_column = 0) const {
-    return {row(first_row) + first_column * column_stride, row_stride, column_stride};
-  }
-  View transposed() const { return {data, column_stride, row_stride}; }
-};
-
-enum class Into { kReplace, kAdd };
-
-// out = left @ right. `columns` is a multiple of kPanel.
-void multiply(View left, View right, View out, int64_t rows, int64_t inner, int64_t columns, Into into) {
-  for (int64_t column = 0; column < columns; column += kPanel) {
-    for (int64_t row = 0; row < rows; row += kTileRows) {
-      with_rows(std::min<int64_t>(kTileRows, rows - row), [&](auto count) {
-        constexpr int kRows = decltype(count)::value;
-        Tile<kRows> tile;
-        const View own = out.from(row, column);
-        if (into == Into::kAdd) {
-          UNROLLED_FOR (int at = 0; at < 2 * kRows; at++)
-            tile.sums[at / 2][at % 2] = load(own.row(at / 2) + at % 2 * kLanes);
-        }
-        for (int64_t at = 0; at < inner; at++) {
-          const float* panel = right.row(at) + column;
-          tile.add(left.from(row, at).data, left.row_stride, load(panel), load(panel + kLanes));
-        }
-        tile.store(own.data, own.row_stride);
-      });
-    }
-  }
-}
 
 // Some queries, and the keys that any of them sees, widened to whole panels.
 struct Block {

@@ -13,6 +13,9 @@ from pallasite.cpu_kernels.builds import INSTRUCTION_SETS
 KERNELS = (
     "dense_attention",
     "dense_attention_backward",
+    "add_trained_term",
+    "trained_term_backward",
+    "activate_backward",
     "matmul_and_read_ahead",
     "grouped_matmul",
     "add_low_rank",

@@ -31,6 +31,35 @@ INLINE Floats apply(Nonlinearity function, Floats x) {
   }
 }
 
+struct Tangent {
+  Floats value, slope;
+};
+
+// Of x * sigmoid(u), given the slope of u.
+INLINE Tangent self_gated(Floats x, Floats u, Floats u_slope) {
+  const Floats gate = sigmoid(u);
+  return {x * gate, fma(x * gate * (1.f - gate), u_slope, gate)};
+}
+
+INLINE Tangent tangent_of(Nonlinearity function, Floats x) {
+  switch (function) {
+    case Nonlinearity::kSilu:
+      return self_gated(x, x, splat(1.f));
+    case Nonlinearity::kGelu: {
+      const Floats below = normal_cdf(x), density = 0.39894228f * exp(-0.5f * x * x);
+      return {x * below, fma(x, density, below)};
+    }
+    case Nonlinearity::kSigmoid: {
+      const Floats value = sigmoid(x);
+      return {value, value * (1.f - value)};
+    }
+    default: {
+      const Floats bend = 0.044715f * x * x;
+      return self_gated(x, 1.59576912f * fma(bend, x, x), 1.59576912f * (3.f * bend + 1.f));
+    }
+  }
+}
+
 }  // namespace
 
 void norm(const float* x, int64_t rows, int64_t parts, int64_t width, const float* scale, const float* bias, float eps,
@@ -62,6 +91,23 @@ void activate(const float* x, int64_t rows, int64_t width, Nonlinearity function
       const int64_t left = width - at;
       const Floats activated = apply(function, load_first(in + at, left));
       store_first(y + row * width + at, gated ? activated * load_first(in + width + at, left) : activated, left);
+    }
+  });
+}
+
+void activate_backward(const float* x, const float* of_y, int64_t rows, int64_t width, Nonlinearity function,
+                       bool gated, float* of_x) {
+  parallel_rows(rows, width, [&](int64_t row) {
+    const int64_t start = row * width * (gated ? 2 : 1);
+    for (int64_t at = 0; at < width; at += kLanes) {
+      const int64_t left = width - at;
+      const Tangent tangent = tangent_of(function, load_first(x + start + at, left));
+      Floats gradient = load_first(of_y + row * width + at, left);
+      if (gated) {
+        store_first(of_x + start + width + at, gradient * tangent.value, left);
+        gradient *= load_first(x + start + width + at, left);
+      }
+      store_first(of_x + start + at, gradient * tangent.slope, left);
     }
   });
 }

@@ -17,4 +17,8 @@ void add_to(float* x, const float* update, int64_t rows, int64_t width);
 // `width` counts outputs; a gated row of x is twice as long.
 void activate(const float* x, int64_t rows, int64_t width, Nonlinearity function, bool gated, float* y);
 
+// From the gradient of `activate`'s outputs to that of its inputs.
+void activate_backward(const float* x, const float* of_y, int64_t rows, int64_t width, Nonlinearity function,
+                       bool gated, float* of_x);
+
 }  // namespace pallasite

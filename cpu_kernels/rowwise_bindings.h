@@ -26,6 +26,12 @@ ffi::Error run_activate(Any x, Any live, Out y, int32_t function) {
   return ffi::Error::Success();
 }
 
+ffi::Error run_activate_backward(Any x, Any of_y, Out of_x, int32_t function) {
+  activate_backward(data<float>(x), data<float>(of_y), size(x, 0), size(of_y, 1), Nonlinearity(function),
+                    size(x, 1) != size(of_y, 1), data<float>(*of_x));
+  return ffi::Error::Success();
+}
+
 }  // namespace
 
 #pragma GCC visibility push(default)
@@ -44,6 +50,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(pallasite_add_norm, run_add_norm,
                                   .Attr<float>("eps")
                                   .Attr<bool>("centered"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(pallasite_activate, run_activate,
+                              ffi::Ffi::Bind().Arg<Any>().Arg<Any>().Ret<Any>().Attr<int32_t>("function"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(pallasite_activate_backward, run_activate_backward,
                               ffi::Ffi::Bind().Arg<Any>().Arg<Any>().Ret<Any>().Attr<int32_t>("function"));
 #pragma GCC visibility pop
 

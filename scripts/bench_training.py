@@ -4,8 +4,8 @@
     python scripts/bench_training.py --model HuggingFaceTB/SmolLM2-1.7B-Instruct --quantization int4 --workload text
 
 Each side runs in a process of its own, which also gives its peak memory. A side's first step, in which it compiles or
-warms up, is not timed. PEFT runs in float32, which is its fastest on a CPU without bfloat16 arithmetic, and keeps
-all its activations.
+warms up, is not timed. PEFT keeps all its activations. Its base is in float32, which is its fastest on a CPU without
+bfloat16 arithmetic; on one with AMX, also try `--peft-dtype bfloat16`.
 """
 
 import argparse
@@ -62,7 +62,9 @@ def peft_steps(arguments, examples, batch_size):
     import torch
     import transformers
 
-    base = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+    base = transformers.AutoModelForCausalLM.from_pretrained(
+        arguments.model, dtype=getattr(torch, arguments.peft_dtype)
+    )
     model = peft.get_peft_model(base, peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear"))
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, LEARNING_RATE, fused=True)
@@ -99,6 +101,7 @@ def compare(arguments, workload):
     pythons = {"pallasite": sys.executable} | ({"peft": arguments.peft_python} if arguments.peft_python else {})
     flags = ["--model", arguments.model, "--workload", workload, "--steps", str(arguments.steps)]
     flags += ["--quantization", arguments.quantization] if arguments.quantization else []
+    flags += ["--peft-dtype", arguments.peft_dtype]
     results = {side: [] for side in pythons}
     for _ in range(arguments.rounds):
         for side, python in pythons.items():
@@ -118,6 +121,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--peft-python", help="a Python with torch, transformers and peft")
+    parser.add_argument("--peft-dtype", choices=["float32", "bfloat16"], default="float32", help="of PEFT's base")
     parser.add_argument("--quantization", help="of Pallasite's base")
     parser.add_argument("--workload", nargs="+", choices=EXAMPLES_A_STEP, default=list(EXAMPLES_A_STEP))
     parser.add_argument("--steps", type=int, default=4, help="that are timed")

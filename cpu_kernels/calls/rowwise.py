@@ -1,6 +1,9 @@
 """The kernels of rowwise.h."""
 
+from functools import partial
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
@@ -44,3 +47,22 @@ def activate(
     rows, inputs = x.shape
     call = jax.ffi.ffi_call(library.target("activate"), floats(rows, inputs // 2 if gated else inputs))
     return call(x, live_rows, function=np.int32(NONLINEARITIES.index(function)))
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 2, 3))
+def differentiable_activate(
+    library: Library, x: Float[Array, "rows inputs"], function: str, gated: bool
+) -> Float[Array, "rows outputs"]:
+    return activate(library, x, jnp.array([len(x)], np.int32), function, gated)
+
+
+def _activate_forward(library: Library, x: Array, function: str, gated: bool) -> tuple[Array, Array]:
+    return differentiable_activate(library, x, function, gated), x
+
+
+def _activate_backward(library: Library, function: str, gated: bool, x: Array, gradient: Array) -> tuple[Array]:
+    call = jax.ffi.ffi_call(library.target("activate_backward"), floats(*x.shape))
+    return (call(x, gradient, function=np.int32(NONLINEARITIES.index(function))),)
+
+
+differentiable_activate.defvjp(_activate_forward, _activate_backward)

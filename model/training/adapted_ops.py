@@ -9,14 +9,16 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from pallasite.cpu_kernels.calls.dense_attention import dense_attention
+from pallasite.cpu_kernels.calls.rowwise import differentiable_activate
 from pallasite.cpu_kernels.library import Library
 from pallasite.model.adapters.adapter import LoRATerm
 from pallasite.model.ops.attention_types import AttentionSpec, Rotation
-from pallasite.model.ops.batch import ExpertBatch, FlatBatch
-from pallasite.model.ops.reference import total
+from pallasite.model.ops.batch import Batch, ExpertBatch, FlatBatch
+from pallasite.model.ops.reference import Activation, total
 from pallasite.model.ops.reference.attention import rotate, split_heads
 from pallasite.model.training.frozen import Frozen, frozen_product
 from pallasite.model.training.low_rank import low_rank_product
+from pallasite.model.training.native_low_rank import native_adapted_product
 from pallasite.model.training.ops import DifferentiableOps
 
 PRODUCT = "product"  # the name of every matrix's output, which is dear to compute again
@@ -58,6 +60,13 @@ class AdaptedOps(DifferentiableOps):
         attended = dense_attention(self.library, queries, keys, values, jnp.arange(len(keys)) - reach)
         return checkpoint_name(attended.reshape(len(keys), -1), PRODUCT), pages
 
+    def activate(
+        self, y: Float[Array, "tokens outputs"], activation: Activation, batch: Batch
+    ) -> Float[Array, "tokens _outputs"]:
+        if not self.library:
+            return super().activate(y, activation, batch)
+        return differentiable_activate(self.library, y, activation.function, activation.gated)
+
     def lookup(self, matrix: Any, ids: Int[Array, "tokens"]) -> Float[Array, "tokens inputs"]:
         return _lookup(matrix.frozen, ids)
 
@@ -67,6 +76,8 @@ class AdaptedOps(DifferentiableOps):
         return _adapted_product(x, matrices, batch.group_sizes)
 
     def _product(self, x: Float[Array, "tokens inputs"], matrix: Any) -> Float[Array, "tokens outputs"]:
+        if self.library and matrix.terms:
+            return checkpoint_name(native_adapted_product(self.library, x, matrix.frozen, matrix.terms), PRODUCT)
         return _adapted_product(x, matrix, None)
 
 

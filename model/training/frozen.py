@@ -56,11 +56,19 @@ def _forward(x: Array, frozen: Frozen, group_sizes: Array | None) -> tuple[Array
 
 
 def _backward(kept: tuple[Frozen, Array | None], gradient: Float[Array, "rows outputs"]) -> tuple[Array, None, None]:
-    frozen, group_sizes = kept
+    return input_gradient(gradient, *kept), None, None
+
+
+frozen_product.defvjp(_forward, _backward)
+
+
+def input_gradient(
+    gradient: Float[Array, "rows outputs"], frozen: Frozen, group_sizes: Int[Array, "experts"] | None
+) -> Float[Array, "rows inputs"]:
     if frozen.transpose is not None:
-        return _multiply(frozen.kernels, gradient, frozen.transpose, group_sizes), None, None
+        return _multiply(frozen.kernels, gradient, frozen.transpose, group_sizes)
     if group_sizes is None:
-        return _by_expanding(frozen.kernels, gradient, frozen.matrix), None, None
+        return _by_expanding(frozen.kernels, gradient, frozen.matrix)
     experts, outputs, inputs = frozen.shape
 
     def by_one_expert(rows: Array, expert: AnyMatrix) -> Array:
@@ -68,10 +76,7 @@ def _backward(kept: tuple[Frozen, Array | None], gradient: Float[Array, "rows ou
         return _by_expanding(frozen.kernels, rows, replace(expert.packed, shape=(outputs, inputs)))
 
     seen_transposed = PackedMatrix(frozen.matrix, FLOAT32, (experts, inputs, outputs))
-    return grouped_product(gradient, seen_transposed, group_sizes, by_one_expert), None, None
-
-
-frozen_product.defvjp(_forward, _backward)
+    return grouped_product(gradient, seen_transposed, group_sizes, by_one_expert)
 
 
 def _multiply(kernels: Ops, x: Array, matrix: AnyMatrix, group_sizes: Array | None) -> Array:
