@@ -9,6 +9,8 @@ namespace pallasite {
 namespace {
 
 constexpr int kRowsAtOnce = 4;
+constexpr int kSumsARow = kLanes >= 16 ? 4 : 2;  // only AVX-512 surely has the registers for sixteen sums
+constexpr int kOutputsAtOnce = kSumsARow * kLanes;
 constexpr int kBytesAhead = 4 * kCacheLine;  // how far each row of B is prefetched
 
 // Rows with the same adapter and expert, which share one reading of the factors.
@@ -49,16 +51,16 @@ void add_tiles(const int32_t* row_slots, int64_t first, int64_t end, int64_t exp
   }
 }
 
-// narrow[j * kRowsAtOnce + row] is the dot product of x[row] and A's row j. Two of A's rows go by at once.
+// narrow[j * kRowsAtOnce + row] is the dot product of x[row] and A's row j. Several of A's rows go by at once.
 template <int Rows, class Factor>
 void project_down(const float* const* x, const Factor* a, int64_t rank, int64_t inputs, float* narrow) {
-  for (int64_t j = 0; j < rank; j += 2) {
-    const int64_t pair[2] = {j, std::min(j + 1, rank - 1)};
-    Floats sums[2][Rows] = {};
+  for (int64_t j = 0; j < rank; j += kSumsARow) {
+    const auto row_of_a = [&](int side) { return std::min(j + side, rank - 1); };
+    Floats sums[kSumsARow][Rows] = {};
     const auto add_products = [&](int64_t at, int64_t count) __attribute__((always_inline)) {
-      UNROLLED_FOR (int side = 0; side < 2; side++) {
-        const Factor* from = a + pair[side] * inputs + at;
-        prefetch(from + 2 * inputs);
+      UNROLLED_FOR (int side = 0; side < kSumsARow; side++) {
+        const Factor* from = a + row_of_a(side) * inputs + at;
+        prefetch(from + kSumsARow * inputs);
         const Floats weights = load_factors(from, count);
         UNROLLED_FOR (int row = 0; row < Rows; row++)
           sums[side][row] = fma(load_first(x[row] + at, count), weights, sums[side][row]);
@@ -67,8 +69,9 @@ void project_down(const float* const* x, const Factor* a, int64_t rank, int64_t 
     int64_t at = 0;
     for (; at + kLanes <= inputs; at += kLanes) add_products(at, kLanes);
     if (at < inputs) add_products(at, inputs - at);
-    UNROLLED_FOR (int side = 0; side < 2; side++) {
-      UNROLLED_FOR (int row = 0; row < Rows; row++) narrow[pair[side] * kRowsAtOnce + row] = sum_lanes(sums[side][row]);
+    UNROLLED_FOR (int side = 0; side < kSumsARow; side++) {
+      UNROLLED_FOR (int row = 0; row < Rows; row++)
+        narrow[row_of_a(side) * kRowsAtOnce + row] = sum_lanes(sums[side][row]);
     }
   }
 }
@@ -78,18 +81,21 @@ template <int Rows, class Factor>
 void project_up(const float* narrow, const Factor* b, int64_t rank, int64_t outputs, int64_t first, int64_t end,
                 float* const* y) {
   const auto add_panel = [&](int64_t at, int64_t count) __attribute__((always_inline)) {
-    Floats sums[2][Rows] = {};
+    Floats sums[kSumsARow][Rows] = {};
     for (int64_t j = 0; j < rank; j++) {
       const Factor* from = b + j * outputs + at;
-      UNROLLED_FOR (int byte = 0; byte < kPanel * int(sizeof(Factor)); byte += kCacheLine)
+      UNROLLED_FOR (int byte = 0; byte < kOutputsAtOnce * int(sizeof(Factor)); byte += kCacheLine)
         prefetch(reinterpret_cast<const char*>(from) + kBytesAhead + byte);
-      const Floats weights[2] = {load_factors(from, count), load_factors(from + kLanes, count - kLanes)};
+      Floats weights[kSumsARow];
+      UNROLLED_FOR (int side = 0; side < kSumsARow; side++)
+        weights[side] = load_factors(from + side * kLanes, count - side * kLanes);
       UNROLLED_FOR (int row = 0; row < Rows; row++) {
         const Floats factor = splat(narrow[j * kRowsAtOnce + row]);
-        UNROLLED_FOR (int side = 0; side < 2; side++) sums[side][row] = fma(factor, weights[side], sums[side][row]);
+        UNROLLED_FOR (int side = 0; side < kSumsARow; side++)
+          sums[side][row] = fma(factor, weights[side], sums[side][row]);
       }
     }
-    UNROLLED_FOR (int side = 0; side < 2; side++) {
+    UNROLLED_FOR (int side = 0; side < kSumsARow; side++) {
       UNROLLED_FOR (int row = 0; row < Rows; row++) {
         float* to = y[row] + at + side * kLanes;
         const int64_t left = count - side * kLanes;
@@ -98,7 +104,7 @@ void project_up(const float* narrow, const Factor* b, int64_t rank, int64_t outp
     }
   };
   int64_t at = first;
-  for (; at + kPanel <= end; at += kPanel) add_panel(at, kPanel);
+  for (; at + kOutputsAtOnce <= end; at += kOutputsAtOnce) add_panel(at, kOutputsAtOnce);
   if (at < end) add_panel(at, end - at);
 }
 
