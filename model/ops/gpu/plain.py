@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from pallasite.model.formats.matrix import AnyMatrix, Matrix, as_plain
-from pallasite.model.formats.weight_format import INT8, MIXED
+from pallasite.model.formats.weight_format import INT8, MIXED, WeightFormat
 from pallasite.model.ops import mixed
 from pallasite.model.ops.reference import Ops
 
@@ -30,9 +30,14 @@ class PlainGpuOps(Ops):
             return mixed.product(x, as_plain(matrix), self._product)
         if matrix.format == INT8 and 1 < len(x) <= MOST_INTEGER_ROWS:
             return _integer_product(x.astype(self.dtype).astype(jnp.float32), as_plain(matrix))
-        if len(x) <= (MOST_SUMMED_ROWS if matrix.format.is_quantized else 1):
+        if len(x) <= most_summed_rows(matrix.format):
             return _summed_product(x.astype(self.dtype), as_plain(matrix))
         return super()._product(x, matrix)
+
+
+def most_summed_rows(format: WeightFormat) -> int:
+    """For several rows XLA would write out the values that codes look up in a table, in float32."""
+    return MOST_SUMMED_ROWS if format.is_quantized and not format.levels else 1
 
 
 def _integer_product(x: Float[Array, "tokens inputs"], matrix: Matrix) -> Float[Array, "tokens outputs"]:
