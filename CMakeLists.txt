@@ -35,7 +35,9 @@ function(add_kernels name)
       add_library(${object} OBJECT cpu_kernels/${source})
       set_target_properties(${object} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
       target_compile_features(${object} PRIVATE cxx_std_17)
-      target_include_directories(${object} SYSTEM PRIVATE ${JAXLIB}/include)
+      if(source STREQUAL bindings.cc)  # the headers move with each install, which would rebuild the rest too
+        target_include_directories(${object} SYSTEM PRIVATE ${JAXLIB}/include)
+      endif()
       # Contraction is off because the compiler could fuse differently for different row counts.
       target_compile_options(${object} PRIVATE -O3 -ffp-contract=off -fno-math-errno -fno-strict-aliasing ${flags})
     endif()

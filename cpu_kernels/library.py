@@ -16,7 +16,7 @@ KERNELS = (
     "add_trained_term",
     "trained_term_backward",
     "activate_backward",
-    "matmul_and_read_ahead",
+    "matmul",
     "grouped_matmul",
     "add_low_rank",
     "norm",

@@ -3,6 +3,7 @@
 
 #include "bindings.h"
 #include "matmul.h"
+#include "read_ahead.h"
 
 XLA_FFI_REGISTER_ENUM_ATTR_DECODING(pallasite::NumberType);
 XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(pallasite::Scheme, StructMember<int32_t>("zeros_at"),
@@ -27,6 +28,7 @@ ffi::Error run_matmul(Any x, Any live, Any panels, Any bias, Out y, int32_t form
   const PackedMatrix weights{WeightFormat(format), outputs, inputs,         start,
                              panel_bytes,          scheme,  levels.begin(), may_round_inputs};
   matmul(data<float>(x), live_rows(live, x), weights, data<float>(bias), data<float>(*y));
+  matrix_was_read(start, panels.size_bytes());
   return ffi::Error::Success();
 }
 

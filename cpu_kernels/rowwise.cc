@@ -80,7 +80,10 @@ void norm(const float* x, int64_t rows, int64_t parts, int64_t width, const floa
 
 void add_to(float* x, const float* update, int64_t rows, int64_t width) {
   parallel_rows(rows, width, [&](int64_t row) {
-    for (int64_t at = row * width; at < (row + 1) * width; at++) x[at] += update[at];
+    // The loop is vectorized only over local copies: a store might change what the closure refers to.
+    float* to = x + row * width;
+    const float* from = update + row * width;
+    for (int64_t at = 0, end = width; at < end; at++) to[at] += from[at];
   });
 }
 

@@ -81,7 +81,7 @@ def matmul(
     format: KernelFormat,
     outputs: int,
 ) -> Float[Array, "rows outputs"]:
-    call = jax.ffi.ffi_call(library.target("matmul_and_read_ahead"), floats(len(x), outputs))
+    call = jax.ffi.ffi_call(library.target("matmul"), floats(len(x), outputs))
     return call(x, live_rows, panels, optional(bias), **format.attributes)
 
 
