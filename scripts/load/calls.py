@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 TEXT, CHAT, RESPONSES, EMBEDDINGS = "/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/embeddings"
 LONGEST_PROMPT, LONGEST_OUTPUT = 320, 96  # a prompt's characters, since a tokenizer may have a token for each
 LONGEST_PROMPT_WITH_TOOLS = 40  # their listing takes the rest
+# The last adapter needs another's slot. If calls often waited for that, too few would run to fill the pool.
+LAST_ADAPTER_WEIGHT = 0.03
 WORDS = ["iron", "olivine", "the", "fell", "in", "a", "field", "of", "wheat", "café", "石", "and", "was", "cut", "☄"]
 SHARED_OPENING = "You are a careful geologist, who answers in short and plain sentences. "
 SAMPLERS: list[dict[str, Any]] = [
@@ -50,7 +52,7 @@ class Menu:
     def draw(self, draws: random.Random, seed: int | None = None) -> Call:
         [kind] = draws.choices(self.kinds, [KINDS[kind].weight for kind in self.kinds])
         body, schema = KINDS[kind].draw(draws)
-        body["model"] = draws.choice(self.models)
+        [body["model"]] = draws.choices(self.models, [*(1 for _ in self.models[:-1]), LAST_ADAPTER_WEIGHT])
         if kind != "embeddings":
             body["seed"] = seed
         return Call(kind, KINDS[kind].path, body, schema)
