@@ -11,12 +11,15 @@ from pallasite.model.families import family_of
 from pallasite.model.families.checkpoint_config import CheckpointConfig
 from pallasite.model.training.widths import Widths
 
+NO_HEAD_SIZE = ("gpt_neox",)  # we would read a head_dim, but transformers divides the width by the heads
+
 
 def narrow_config_file(original: bytes, widths: Widths) -> bytes:
     """Families name their sizes differently, so each way is tried until the family reads back what is wanted."""
     values = json.loads(original)
     wanted = widths.applied_to(_read(values))
-    for settings in _ways_to_say(widths, wanted):
+    is_sayable = not (widths.heads or widths.kv_heads) or values.get("model_type") not in NO_HEAD_SIZE
+    for settings in _ways_to_say(widths, wanted) if is_sayable else ():
         changed = _with_settings(values, settings)
         try:
             found = _read(changed)
