@@ -3,8 +3,8 @@
 #include "attention_context.h"
 #include "threads.h"
 
-#if defined(PALLASITE_AMX)
-#include "attention_amx.h"
+#if defined(PALLASITE_BF16)
+#include "attention_bfloat16.h"
 #endif
 
 namespace pallasite {
@@ -150,7 +150,7 @@ void attend_to(const Attention& a) {
 }  // namespace
 
 void attend(const Attention& a) {
-#if defined(PALLASITE_AMX)
+#if defined(PALLASITE_BF16)
   if (a.format == CacheType::kBfloat16) return attend_to<Bfloat16>(a);
 #endif
   with_element(a.format, [&](auto* element) { attend_to<std::remove_pointer_t<decltype(element)>>(a); });

@@ -9,9 +9,14 @@ constexpr int kSpan = 256;
 constexpr float kMasked = -1e30f;
 
 template <class Element>
-constexpr bool kOnAmx = std::is_same_v<Element, Bfloat16>;
+constexpr bool kInPairs = std::is_same_v<Element, Bfloat16>;
+#if defined(PALLASITE_AMX)
 template <class Element>
-constexpr int kQueryRows = kOnAmx<Element> ? 16 : kTileRows;
+constexpr int kQueryRows = kInPairs<Element> ? 16 : kTileRows;
+#else
+template <class Element>
+constexpr int kQueryRows = kTileRows;
+#endif
 
 // Up to kQueryRows queries that read one KV head of one sequence. Query i is head i % group of token i / group.
 struct QueryTile {
@@ -89,7 +94,7 @@ class TileAttention {
   template <class Context>
   void attend_span(Span span, Context& context, Partials out) const {
     alignas(kCacheLine) float scores[kQueryRows<Element> * kScoreStride];
-    if constexpr (kOnAmx<Element>) {
+    if constexpr (kInPairs<Element>) {
       context.multiply_keys(tile_->rows, span, queries_, scores);
       weigh(span, scores, out);
       context.multiply_values(tile_->rows, span, scores, out);

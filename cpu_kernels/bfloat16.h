@@ -1,7 +1,7 @@
 // Numbers as bfloat16, for the builds that multiply it.
 #pragma once
 
-#include "simd.h"
+#include "vector_math.h"
 
 namespace pallasite {
 
@@ -10,5 +10,20 @@ INLINE Ints to_bfloat16(Floats first, Floats second) { return (Ints)_mm512_cvtne
 
 // A float is its leading bfloat16, plus a rest that a second bfloat16 holds to eight more bits.
 INLINE Floats leading_part(Floats x) { return (Floats)(((Ints)x + 0x8000) & ~0xffff); }
+
+INLINE Floats add_pair_products(Floats sum, Ints w, Ints x) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+  return sum;
+}
+
+// Adds the products of one pair of inputs of each row, out of the vector of them in `x`, with a panel's two sides.
+template <int Rows>
+INLINE void add_pairs(Tile<Rows>& tile, const void* x, int pair, Ints left, Ints right) {
+  UNROLLED_FOR (int row = 0; row < Rows; row++) {
+    const Ints inputs = splat(static_cast<const int32_t*>(x)[row * kLanes + pair]);
+    tile.sums[row][0] = add_pair_products(tile.sums[row][0], left, inputs);
+    tile.sums[row][1] = add_pair_products(tile.sums[row][1], right, inputs);
+  }
+}
 
 }  // namespace pallasite

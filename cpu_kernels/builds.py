@@ -1,3 +1,4 @@
 """The names of the kernels' builds, slowest first. CMakeLists.txt says what each is compiled with."""
 
 INSTRUCTION_SETS = ("portable", "dotprod", "avx2", "avx_vnni", "avx512bw", "avx512", "avx512_bf16", "amx")
+BFLOAT16_BUILDS = ("avx512_bf16", "amx")  # they multiply bfloat16 faster than float32

@@ -4,7 +4,7 @@
 #include "cache_codes.h"
 #include "threads.h"
 
-#if defined(PALLASITE_AMX)
+#if defined(PALLASITE_BF16)
 #include "bfloat16.h"
 #endif
 
@@ -31,9 +31,9 @@ void write_token(const Attention& a, int64_t token) {
   }
 }
 
-#if defined(PALLASITE_AMX)
+#if defined(PALLASITE_BF16)
 
-// In the layout of attention_amx.h.
+// In the layout of attention_bfloat16.h.
 void write_token_in_pairs(const Attention& a, int64_t token) {
   const int64_t offset = a.positions[token] % kPageSize, block_size = a.head_size * kPageSize;
   for (int64_t head = 0; head < a.kv_heads; head++) {
@@ -67,7 +67,7 @@ void clear_new_pages(const Attention& a) {
 }  // namespace
 
 void write_cache(const Attention& a) {
-#if defined(PALLASITE_AMX)
+#if defined(PALLASITE_BF16)
   if (a.format == CacheType::kBfloat16) {
     clear_new_pages(a);
     return parallel_rows(a.query_starts[a.sequences], a.kv_heads * a.head_size,

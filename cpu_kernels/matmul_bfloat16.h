@@ -190,20 +190,11 @@ struct Bfloat16Kernel : PanelKernel {
           widen(codes, sides);
         else
           sides[0] = read<Ints>(codes), sides[1] = read<Ints>(codes + sizeof(Ints));
-        UNROLLED_FOR (int row = 0; row < Rows; row++) {
-          const Ints inputs = splat(reinterpret_cast<const int32_t*>(x + row)[pair]);
-          UNROLLED_FOR (int side = 0; side < 2; side++)
-            tile.sums[row][side] = add_pairs(tile.sums[row][side], sides[side], inputs);
-        }
+        add_pairs(tile, x, pair, sides[0], sides[1]);
       }
     }
     shared = prefetcher;
     tile.store(sums, kPanel);
-  }
-
-  static INLINE Floats add_pairs(Floats sum, Ints w, Ints x) {
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
-    return sum;
   }
 
   static void multiply(const Group* x, int rows, int64_t groups, Panel panel, Prefetcher& prefetcher, float* sums) {

@@ -20,7 +20,7 @@ class CacheType(NamedTuple):
 
 CACHE_TYPES = {
     "float32": CacheType(number=0, held_as=np.float32),
-    "bfloat16": CacheType(number=1, held_as=np.int16),  # on AMX alone, for heads of whole panels
+    "bfloat16": CacheType(number=1, held_as=np.int16),  # in BFLOAT16_BUILDS alone, for heads of whole panels
     "float16": CacheType(number=2, held_as=np.uint16),
     "int8": CacheType(number=3, held_as=np.int8),
     "fp8": CacheType(number=5, held_as=np.uint8),

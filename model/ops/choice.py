@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pallasite.cpu_kernels import library, machine
+from pallasite.cpu_kernels.builds import BFLOAT16_BUILDS
 from pallasite.model.errors import OptionError
 from pallasite.model.ops import cards
 from pallasite.model.ops.attention_types import AttentionSpec
@@ -16,7 +17,7 @@ from pallasite.model.ops.mixer_specs import MixerSpec
 from pallasite.model.ops.reference import Ops
 
 KERNELS_BY_PLATFORM = {"cpu": library.INSTRUCTION_SETS, "gpu": ("triton", "mosaic")}
-TILE_WIDTH = 32  # bfloat16 numbers in a row of an AMX tile
+BFLOAT16_STEP = 32  # numbers in an AVX-512 vector, or in a row of an AMX tile
 
 
 class Types(NamedTuple):
@@ -73,17 +74,17 @@ def choose_ops(
 
 def choose_cache(ops: Ops, types: Types, specs: Sequence[MixerSpec]) -> str:
     """`types.cache`, unless the kernels are much faster on another type of its size."""
-    has_amx = isinstance(ops, CpuOps) and ops.library.instruction_set == "amx"
-    if not has_amx or (types.weights, types.cache) != ("bfloat16", "float16"):
+    multiplies_bfloat16 = isinstance(ops, CpuOps) and ops.library.instruction_set in BFLOAT16_BUILDS
+    if not multiplies_bfloat16 or (types.weights, types.cache) != ("bfloat16", "float16"):
         return types.cache
     paged = [spec for spec in specs if isinstance(spec, AttentionSpec | LatentSpec)]
-    return "bfloat16" if paged and all(map(_gains_from_tiles, paged)) else types.cache
+    return "bfloat16" if paged and all(map(_gains_from_bfloat16, paged)) else types.cache
 
 
-def _gains_from_tiles(spec: MixerSpec) -> bool:
+def _gains_from_bfloat16(spec: MixerSpec) -> bool:
     if not isinstance(spec, AttentionSpec):
         return False
-    return spec.head_size % TILE_WIDTH == 0 and spec.heads * spec.head_size > MOST_OUTPUTS_UNROUNDED
+    return spec.head_size % BFLOAT16_STEP == 0 and spec.heads * spec.head_size > MOST_OUTPUTS_UNROUNDED
 
 
 def _thread_count() -> int:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from builds import EVERY_BUILD, ONE_OF_EACH_WIDTH
+from builds import EVERY_BUILD, ONE_OF_EACH_WIDTH, ROUNDING_BUILDS
 from scipy import special
 
 from pallasite.model.formats.matrix import Matrix
@@ -70,7 +70,7 @@ def test_linear_is_right_and_ignores_padding(name, format):
 
 
 @pytest.mark.parametrize("format", ["bfloat16", "fp8"])
-@pytest.mark.parametrize("name", [name for name in ("avx512_bf16", "amx") if name in EVERY_BUILD])
+@pytest.mark.parametrize("name", ROUNDING_BUILDS)
 def test_wide_matrices_get_inputs_in_bfloat16_where_that_is_allowed(name, format):
     ops = CpuOps(library=replace(EVERY_BUILD[name].library, may_round_inputs=True))
     linear, x = jax.jit(ops.linear), normal(70, 150)
@@ -195,12 +195,12 @@ def test_paged_attention_matches_dense_attention_with_nan_in_unused_pages(name, 
     assert attention_error(ALL_OPS[name], spec, cache_dtype) < 2e-4
 
 
-@pytest.mark.skipif("amx" not in EVERY_BUILD, reason="needs AMX")
+@pytest.mark.parametrize("name", ROUNDING_BUILDS)
 @pytest.mark.parametrize(
     "spec", [AttentionSpec(15, 5, 64, 0.2), AttentionSpec(2, 2, 96, 0.1, 70, soft_cap=2.0, alibi_slopes=(0.5, 0.01))]
 )
-def test_attention_on_amx_is_off_by_no_more_than_the_rounding_of_its_weights(spec):
-    assert attention_error(EVERY_BUILD["amx"], spec, "bfloat16") < 2**-9
+def test_attention_in_bfloat16_is_off_by_no_more_than_the_rounding_of_its_weights(name, spec):
+    assert attention_error(EVERY_BUILD[name], spec, "bfloat16") < 2**-9
 
 
 def attention_error(ops, spec, cache_dtype):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tiny
-from builds import EVERY_BUILD
+from builds import ROUNDING_BUILDS
 
 from pallasite import LLM, SamplingParams
 
@@ -16,7 +16,7 @@ WIDE = {
 }
 PROMPTS = [tiny.random_prompt(length, seed=length) for length in (300, 33, 5)]
 
-pytestmark = pytest.mark.parametrize("build", [name for name in ("avx512_bf16", "amx") if name in EVERY_BUILD])
+pytestmark = pytest.mark.parametrize("build", ROUNDING_BUILDS)
 
 
 @pytest.fixture(scope="module")
