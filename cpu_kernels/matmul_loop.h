@@ -2,6 +2,7 @@
 #pragma once
 
 #include "matmul.h"
+#include "processor.h"
 #include "threads.h"
 #include "vector_math.h"
 
@@ -15,11 +16,11 @@ constexpr int64_t kInputBlockBytes = 384 << 10;
 #endif
 
 // Fetches the weights that come next, a little for each group, so that memory never rests while tiles compute.
-// It walks each window of addresses as several streams at once: one stream leaves a core a fifth short of its
-// bandwidth.
+// On most processors it walks each window of addresses as several streams at once.
 class Prefetcher {
  public:
-  static constexpr uintptr_t kWindow = 32 << 10, kStreams = 8, kBurst = kStreams * kCacheLine;
+  // How far it runs ahead of the reader.
+  static uintptr_t lead() { return kPrefersOneStream ? kLeadOfOneStream : kWindow; }
 
   Prefetcher(const char* from, const char* end, int64_t bytes_per_group)
       : next_(uintptr_t(from) / kBurst * kBurst),
@@ -33,13 +34,23 @@ class Prefetcher {
   INLINE void advance() { advance(step_); }
   INLINE void advance(uintptr_t step) {
     for (due_ = std::min(due_ + step, end_); next_ < due_; next_ += kBurst) {
-      const char* line = reinterpret_cast<const char*>(next_ / kWindow * kWindow + next_ % kWindow / kStreams);
-      UNROLLED_FOR (uintptr_t stream = 0; stream < kStreams; stream++)
-        __builtin_prefetch(line + stream * (kWindow / kStreams));
+      if (kPrefersOneStream)
+        fetch_burst<kCacheLine>(next_);
+      else
+        fetch_burst<kWindow / kStreams>(next_ / kWindow * kWindow + next_ % kWindow / kStreams);
     }
   }
 
  private:
+  static constexpr uintptr_t kWindow = 32 << 10, kStreams = 8, kBurst = kStreams * kCacheLine;
+  static constexpr uintptr_t kLeadOfOneStream = 6 << 10;
+
+  template <uintptr_t Stride>
+  static INLINE void fetch_burst(uintptr_t first) {
+    UNROLLED_FOR (uintptr_t line = 0; line < kStreams; line++)
+      __builtin_prefetch(reinterpret_cast<const char*>(first + line * Stride));
+  }
+
   uintptr_t next_, due_, end_, step_;
 };
 
@@ -138,7 +149,7 @@ void matmul_with(const float* x, int64_t rows, const PackedMatrix& weights, cons
                        weights.levels};
     // Past this thread's stretch lie weights that another thread has already read.
     const char* end = start + (stretch_end(task, blocks * panels) - task) * panel_bytes;
-    Prefetcher prefetcher(stored.codes + Prefetcher::kWindow + (passes > 1 ? panel_bytes : 0), end,
+    Prefetcher prefetcher(stored.codes + Prefetcher::lead() + (passes > 1 ? panel_bytes : 0), end,
                           bytes_per_group / passes);
     const Panel panel = Kernel::open(stored, groups, std::min(rows, tile_rows), prefetcher);
     alignas(kCacheLine) float sums[Kernel::kRows * kPanel];

@@ -1,4 +1,6 @@
 // What this processor can run. The portable build is asked, before another is loaded.
+#include "processor.h"
+
 #include <string_view>
 
 #if defined(__x86_64__)
@@ -50,6 +52,9 @@ bool can_run(std::string_view build) {
 // Intel's vector products of bfloat16 run at half the rate of its float32 ones.
 bool gains_from(std::string_view build) { return build != "avx512_bf16" || __builtin_cpu_is("amd"); }
 
+// It is the first of AMD's with AVX-VNNI.
+bool is_zen5_or_later() { return can_run("avx_vnni") && __builtin_cpu_is("amd"); }
+
 #else
 
 bool can_run([[maybe_unused]] std::string_view build) {
@@ -63,10 +68,13 @@ bool can_run([[maybe_unused]] std::string_view build) {
 }
 
 bool gains_from(std::string_view) { return true; }
+bool is_zen5_or_later() { return false; }
 
 #endif
 
 }  // namespace
+
+const bool pallasite::kPrefersOneStream = is_zen5_or_later();
 
 #pragma GCC visibility push(default)
 extern "C" int pallasite_can_run(const char* build) { return can_run(build); }
