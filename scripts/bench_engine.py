@@ -14,7 +14,7 @@ import numpy as np
 
 from pallasite import LLM, SamplingParams
 from pallasite.llm import engine_of
-from pallasite.plan.peaks import cpu_bandwidth
+from pallasite.plan.peaks import TRIES, cpu_bandwidth
 from pallasite.runtime.driver import Driver
 
 ROUNDS = 7
@@ -74,12 +74,16 @@ def overheads(llm: LLM) -> None:
 
 
 def step(llm: LLM) -> None:
-    """One sequence, against the bandwidth that `pallasite plan` measures."""
-    model = engine_of(llm).model
-    clock, own = np.median([decoding(llm, 1, context=8) for _ in range(ROUNDS)], axis=0)
-    rate, bandwidth = model.weight_bytes / clock, cpu_bandwidth()
+    """One sequence, in turns with the bandwidth that `pallasite plan` measures. Both are the best of several tries."""
+    rounds = []
+    for _ in range(ROUNDS):
+        clock, own = min((decoding(llm, 1, context=8, steps=16) for _ in range(TRIES)), key=lambda times: times[0])
+        cpu_bandwidth.cache_clear()
+        rate, bandwidth = engine_of(llm).model.weight_bytes / clock, cpu_bandwidth()
+        rounds.append((clock, own, rate, bandwidth, rate / bandwidth))
+    clock, own, rate, bandwidth, share = np.median(rounds, axis=0)
     print(f"a step takes {clock * 1e3:.2f} ms, and Python works {own * 1e3:.2f} ms ({own / clock:.1%}) meanwhile")
-    print(f"it reads its weights at {rate / 1e9:.1f} GB/s, {rate / bandwidth:.0%} of {bandwidth / 1e9:.1f}")
+    print(f"it reads its weights at {rate / 1e9:.1f} GB/s, {share:.0%} of {bandwidth / 1e9:.1f}")
 
 
 def scaling(llm: LLM) -> None:

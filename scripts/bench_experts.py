@@ -25,9 +25,9 @@ def write_model(folder, width, layers, sparse):
         "num_hidden_layers": layers,
         "num_attention_heads": width // 128,
         "num_key_value_heads": width // 512,
-        "num_local_experts": EXPERTS,
-        "num_experts_per_tok": ACTIVE,
     }
+    if sparse:
+        config |= {"num_local_experts": EXPERTS, "num_experts_per_tok": ACTIVE}
     words = {"type": "BPE", "vocab": {chr(256 + id): id for id in range(VOCABULARY)}, "merges": []}
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "tokenizer.json").write_text(json.dumps({"version": "1.0", "added_tokens": [], "model": words}))
