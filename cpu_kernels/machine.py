@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path, PurePosixPath
 
 
@@ -69,6 +70,7 @@ def _cgroup_folders(controller: str) -> Iterator[Path]:
         yield from (Path(mount_point, group) for group in (inside, *inside.parents))
 
 
+@cache  # a load asks once a tensor, and each answer starts a process
 def _mac_performance_cores() -> int:
     """A kernel ends when its slowest thread does, so a thread on an efficiency core would hold up the others."""
     report = subprocess.run(["/usr/sbin/sysctl", "hw"], capture_output=True, text=True, check=False).stdout

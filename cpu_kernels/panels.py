@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -10,9 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Array, Int, Shaped, UInt8
 
+from pallasite.cpu_kernels.machine import usable_cores
+
 CACHE_LINE = 64
 HUGE_PAGE = 2 << 20
 ARENA_BYTES = 64 << 20
+FEWEST_BYTES_A_THREAD = 1 << 20
 
 
 class Arena:
@@ -70,7 +74,7 @@ class Layout:
             by_output = self._by_output(panels, name)
             words = np.ascontiguousarray(array).view(by_output.dtype)
             first, rest = np.split(words, [whole * self.width], axis=-2)
-            by_output[..., :whole, :, :] = first.reshape(*experts, whole, self.width, words.shape[-1])
+            _copy_panels(by_output[..., :whole, :, :], first.reshape(*experts, whole, self.width, words.shape[-1]))
             if left:  # the rest of the last panel stays zero
                 by_output[..., whole, :left, :] = rest
         return panels
@@ -104,3 +108,16 @@ class Layout:
     def _by_output(self, panels: np.ndarray, name: str) -> Shaped[np.ndarray, "*experts panels width words"]:
         words = panels[..., self._spans[name]].view(f"u{self.parts[name].word}")
         return words.reshape(*panels.shape[:-1], -1, self.width).swapaxes(-1, -2)
+
+
+def _copy_panels(
+    to: Shaped[np.ndarray, "*experts panels width words"], source: Shaped[np.ndarray, "*experts panels width words"]
+) -> None:
+    """This copy is most of a load's time, and NumPy lets threads share it."""
+    most_threads = to.nbytes // FEWEST_BYTES_A_THREAD
+    if most_threads < 2:
+        np.copyto(to, source)
+        return
+    count = min(most_threads, usable_cores())
+    with ThreadPoolExecutor(count) as threads:
+        list(threads.map(np.copyto, np.array_split(to, count, axis=-3), np.array_split(source, count, axis=-3)))

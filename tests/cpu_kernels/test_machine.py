@@ -109,6 +109,7 @@ def test_a_macs_efficiency_cores_get_no_threads(monkeypatch, levels, cores):
     monkeypatch.setattr(
         subprocess, "run", lambda command, **_: subprocess.CompletedProcess(command, 0, "\n".join(lines))
     )
+    monkeypatch.setattr(machine, "_mac_performance_cores", machine._mac_performance_cores.__wrapped__)  # uncached
     assert machine.usable_cores() == cores
 
 
