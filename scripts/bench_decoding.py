@@ -18,6 +18,14 @@ PASSAGE = (
 )
 COPY = f"Here is a text:\n\n{PASSAGE}\n\nRepeat the text exactly, word for word."
 STORY = "Write a strange poem."
+QUESTIONS = [
+    "Write a letter that asks a museum to look at a heavy stone.",
+    "You are a lighthouse keeper. Describe your night.",
+    "A train covers 180 km in two and a half hours. How fast does it go? Show your steps.",
+    "Write a Python function that merges two sorted lists.",
+    "Why does iron rust, while gold does not?",
+    "What were the effects of the printing press on Europe?",
+]
 MINERAL = {"properties": {"name": {"type": "string"}, "colour": {"type": "string"}, "hardness": {"type": "integer"}}}
 MINERALS = {"type": "array", "minItems": 50, "items": {"type": "object", "required": ["name", "colour"], **MINERAL}}
 
@@ -54,10 +62,14 @@ def bad_draft_rows(params: SamplingParams) -> None:
     compare("draft model, 32 sequences", (plain, params), (fast, params), [[STORY] * 32] * 2)
 
 
+def first_turns(mt_bench: Path) -> list[str]:
+    return [json.loads(line)["turns"][0] for line in mt_bench.read_text(encoding="utf-8-sig").splitlines()]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--questions", type=Path, help="MT-Bench's question.jsonl, for the draft-model row")
-    parser.add_argument("--every", type=int, default=10, help="take every so-manyth question")
+    parser.add_argument("--questions", type=Path, help="MT-Bench's question.jsonl, in place of the draft model's own")
+    parser.add_argument("--every", type=int, default=10, help="take every so-manyth question of that file")
     args = parser.parse_args()
     greedy = SamplingParams(temperature=0, max_tokens=96)
     hot = SamplingParams(temperature=1.5, seed=0, max_tokens=24, ignore_eos=True)
@@ -70,11 +82,10 @@ def main() -> None:
         shaped = replace(free, structured_outputs=StructuredOutputsParams(json=MINERALS))
         compare("JSON schema", (plain, free), (plain, shaped), [["List fifty minerals as JSON."]] * 8)
     bad_draft_rows(hot)
-    if args.questions:
-        lines = args.questions.read_text(encoding="utf-8-sig").splitlines()[:: args.every]
-        short = replace(greedy, max_tokens=64)
-        with LLM(SMOLLM.format("1.7B")) as plain, LLM(SMOLLM.format("1.7B"), speculative_config=DRAFT) as fast:
-            compare("draft model", (plain, short), (fast, short), [[json.loads(line)["turns"][0]] for line in lines])
+    questions = first_turns(args.questions)[:: args.every] if args.questions else QUESTIONS
+    short = replace(greedy, max_tokens=64)
+    with LLM(SMOLLM.format("1.7B")) as plain, LLM(SMOLLM.format("1.7B"), speculative_config=DRAFT) as fast:
+        compare("draft model", (plain, short), (fast, short), [[question] for question in questions])
 
 
 if __name__ == "__main__":
