@@ -189,7 +189,7 @@ class TileAttention {
       constexpr int kCount = decltype(count)::value;
       Floats weights[kCount];
       UNROLLED_FOR (int at = 0; at < kCount; at++) weights[at] = load(scores + position + at * kLanes) - peak;
-      exponentiate(weights);
+      kInPairs<Element> ? exponentiate_roughly(weights) : exponentiate(weights);
       UNROLLED_FOR (Floats weight : weights) {
         totals += weight;
         if constexpr (kScaled) weight *= load(a_->value_scales + head.scale_slot(position));

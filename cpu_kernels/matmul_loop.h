@@ -104,18 +104,28 @@ INLINE void prefetch_outputs(const float* y, int rows, int64_t stride) {
 
 inline void store_outputs(const float* sums, int rows, int64_t panel, const PackedMatrix& weights, const float* bias,
                           float* y) {
+  constexpr int kRowsAhead = 6;
   const float* scales = reinterpret_cast<const float*>(weights.panels + panel * weights.panel_bytes);
   const bool scaled = weights.format == WeightFormat::kInt8 || weights.format == WeightFormat::kFp8;
   const int64_t outputs = weights.outputs;  // or it is read again after every store
-  for (int side = 0; side < 2; side++) {
-    const int64_t first = panel * kPanel + side * kLanes, count = outputs - first;
-    Floats scale = scaled ? load(scales + side * kLanes) : splat(1.f);
-    if (weights.format == WeightFormat::kFp8) scale *= kFp8Scale;
-    const Floats shift = bias ? load_first(bias + first, count) : Floats{};
-    for (int row = 0; row < rows; row++) {
-      store_first(y + row * outputs + first, fma(load(sums + row * kPanel + side * kLanes), scale, shift), count);
-    }
+  const int64_t first = panel * kPanel, count = outputs - first;
+  Floats scale[2], shift[2];
+  UNROLLED_FOR (int side = 0; side < 2; side++) {
+    scale[side] = scaled ? load(scales + side * kLanes) : splat(1.f);
+    if (weights.format == WeightFormat::kFp8) scale[side] *= kFp8Scale;
+    shift[side] = bias ? load_first(bias + first + side * kLanes, count - side * kLanes) : Floats{};
   }
+  const auto store_rows = [&](auto store) {
+    float* to = y + first;
+    for (int row = 0; row < rows; row++, to += outputs, sums += kPanel) {
+      // Rows often share a cache set, and have then pushed each other out of the first level since their prefetch.
+      if (row + kRowsAhead < rows) prefetch_outputs(to + kRowsAhead * outputs, 1, outputs);
+      UNROLLED_FOR (int side = 0; side < 2; side++)
+        store(to, side * kLanes, fma(load(sums + side * kLanes), scale[side], shift[side]));
+    }
+  };
+  if (count >= kPanel) return store_rows([](float* to, int at, Floats x) { write(to + at, x); });
+  store_rows([&](float* to, int at, Floats x) { store_first(to + at, x, count - at); });
 }
 
 template <class Kernel>

@@ -9,6 +9,8 @@
 namespace pallasite {
 namespace {
 
+constexpr int kFloatsAhead = 384;
+
 template <class Term>
 INLINE float mean_of(const float* x, int64_t width, Term term) {
   Floats sums{};
@@ -88,12 +90,16 @@ void add_to(float* x, const float* update, int64_t rows, int64_t width) {
 }
 
 void activate(const float* x, int64_t rows, int64_t width, Nonlinearity function, bool gated, float* y) {
-  parallel_rows(rows, width, [&](int64_t row) {
-    const float* in = x + row * width * (gated ? 2 : 1);
-    for (int64_t at = 0; at < width; at += kLanes) {
-      const int64_t left = width - at;
+  parallel_rows(rows, width, [=](int64_t row) {
+    const float *in = x + row * width * (gated ? 2 : 1), *up = in + width;
+    float* out = y + row * width;
+    for (int64_t at = 0, end = width; at < end; at += kLanes) {
+      // The arithmetic is a long chain, which keeps the processor from running ahead to a prompt's next cache miss.
+      __builtin_prefetch(in + at + kFloatsAhead), __builtin_prefetch(up + at + kFloatsAhead);
+      __builtin_prefetch(out + at + kFloatsAhead, 1);
+      const int64_t left = end - at;
       const Floats activated = apply(function, load_first(in + at, left));
-      store_first(y + row * width + at, gated ? activated * load_first(in + width + at, left) : activated, left);
+      store_first(out + at, gated ? activated * load_first(up + at, left) : activated, left);
     }
   });
 }

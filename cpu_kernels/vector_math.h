@@ -2,6 +2,7 @@
 #pragma once
 
 #include <type_traits>
+#include <utility>
 
 #include "simd.h"
 
@@ -17,6 +18,12 @@ INLINE Ints lane_ids() {
   return read<Ints>(kIds);
 }
 
+// Lane by lane, because a vector whose address is taken stays in memory through the whole loop that sums into it.
+template <int First, class Vector, size_t... At>
+INLINE auto lanes_from(Vector x, std::index_sequence<At...>) {
+  return typename VectorOf<std::decay_t<decltype(x[0])>, sizeof...(At)>::Type{x[First + At]...};
+}
+
 // Combines the lanes as a tree, in one fixed order.
 template <class Vector, class Combine>
 INLINE auto reduce(Vector x, Combine combine) {
@@ -25,9 +32,8 @@ INLINE auto reduce(Vector x, Combine combine) {
   if constexpr (kHalf == 1) {
     return combine(Lane(x[0]), Lane(x[1]));
   } else {
-    using HalfVector = typename VectorOf<Lane, kHalf>::Type;
-    const char* bytes = reinterpret_cast<const char*>(&x);
-    return reduce(combine(read<HalfVector>(bytes), read<HalfVector>(bytes + sizeof(HalfVector))), combine);
+    constexpr std::make_index_sequence<kHalf> half;
+    return reduce(combine(lanes_from<0>(x, half), lanes_from<kHalf>(x, half)), combine);
   }
 }
 template <class Vector>
@@ -68,6 +74,23 @@ INLINE void exponentiate(Floats (&x)[Count]) {
     series[at] = splat(1.f / 720);
   }
   UNROLLED_FOR (float term : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) {
+    UNROLLED_FOR (int at = 0; at < Count; at++) series[at] = fma(series[at], rest[at], splat(term));
+  }
+  UNROLLED_FOR (int at = 0; at < Count; at++) x[at] = series[at] * power[at];
+}
+
+// The same to one part in 10,000, by a minimax cubic, for results that will be rounded to bfloat16.
+template <int Count>
+INLINE void exponentiate_roughly(Floats (&x)[Count]) {
+  Floats power[Count], rest[Count], series[Count];
+  UNROLLED_FOR (int at = 0; at < Count; at++) {
+    const Floats bounded = larger(splat(-88.f), x[at]);
+    const Floats shifted = fma(bounded, splat(1.44269504f), splat(kRounder + 127));  // with the exponent's bias
+    rest[at] = fma(shifted - (kRounder + 127), splat(-0.693147181f), bounded);
+    power[at] = (Floats)((Ints)shifted << 23);
+    series[at] = splat(0.1651801f);
+  }
+  UNROLLED_FOR (float term : {0.5041310f, 1.0001958f, 1.f}) {
     UNROLLED_FOR (int at = 0; at < Count; at++) series[at] = fma(series[at], rest[at], splat(term));
   }
   UNROLLED_FOR (int at = 0; at < Count; at++) x[at] = series[at] * power[at];
