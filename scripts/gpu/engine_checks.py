@@ -139,13 +139,16 @@ def _preemption() -> int:
 
 def _speculation() -> list[float]:
     folder, rates = write_folder(SMALL), []
-    draft = write_folder(SMALL | {"num_hidden_layers": 1})
     params = replace(GREEDY, max_tokens=60, logit_bias={7: 30, 8: 30})  # a text that repeats itself
     expected = _tokens(_llm(folder, dtype="float32"), params)
-    for config in ({"method": "ngram"}, {"model": draft, "quantization": "int4"}):
-        results = _llm(folder, dtype="float32", speculative_config=config).generate(PROMPTS, params, use_tqdm=False)
-        assert [result.outputs[0].token_ids for result in results] == expected, config
-        rates.append(max(result.metrics.acceptance_rate or 0 for result in results))
+    # The model drafts for itself, since one with other random weights may never agree with it.
+    for config in ({"method": "ngram"}, {"model": folder, "quantization": "int4"}):
+        llm = _llm(folder, dtype="float32", speculative_config=config)
+        # Alone too, since in a batch the engine may find drafting not worth its cost.
+        together, [alone] = (llm.generate(batch, params, use_tqdm=False) for batch in (PROMPTS, PROMPTS[:1]))
+        assert [result.outputs[0].token_ids for result in together] == expected, config
+        assert alone.outputs[0].token_ids == expected[0], config
+        rates.append(alone.metrics.acceptance_rate or 0)
     assert all(rates), rates
     return rates
 
