@@ -35,8 +35,7 @@ from models import product_calls
 from pallasite.model.formats.catalog import format_named
 from pallasite.model.known_sizes import CONFIGS
 from pallasite.model.ops import gpu
-from pallasite.model.ops.gpu import GpuOps
-from pallasite.model.ops.gpu.plain import most_summed_rows
+from pallasite.model.ops.gpu.plain import MOST_SUMMED_ROWS
 from pallasite.runtime.execution import memory
 from pallasite.runtime.execution.program_keys import Forward, ProgramKey, Sample
 
@@ -101,7 +100,7 @@ def compile_products(card_name: str, format_names: list[str]) -> Report:
                     faults.append(f"{name} does not compile: {error!r:.600}")
                     continue
                 x, matrix, _ = arguments
-                has_few_rows = x.shape[0] <= (16 if isinstance(ops, GpuOps) else most_summed_rows(matrix.format))
+                has_few_rows = x.shape[0] <= MOST_SUMMED_ROWS
                 if has_few_rows and len(matrix.shape) == 2 and analysis.temp_size_in_bytes > matrix.nbytes / 2:
                     faults.append(f"{name} writes out its matrix")
                 _report_kernels(card_name, name, compiler.dump, lines, faults)

@@ -15,7 +15,8 @@ OPS = PlainGpuOps("float32")
 
 
 @pytest.mark.parametrize(
-    ("format", "rows", "outputs"), [("int4", 4, 70), ("q6_k", 2, 7), ("nf4", 1, 8), ("fp8", 3, 8), ("int8", 64, 70)]
+    ("format", "rows", "outputs"),
+    [("int4", 4, 70), ("q6_k", 2, 7), ("nf4", 1, 8), ("mxfp4", 16, 8), ("fp8", 3, 8), ("int8", 64, 70)],
 )
 def test_a_product_of_few_rows_matches_the_reference(format, rows, outputs):
     assert linear_error(OPS, format_named(format), rows, (outputs, 200), biased=True) < TOLERANCES["float32"]

@@ -3,15 +3,15 @@
 import math
 import operator
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
 from pallasite.model.formats.matrix import AnyMatrix, Matrix, as_plain
-from pallasite.model.formats.weight_format import INT8, MIXED, WeightFormat
+from pallasite.model.formats.weight_format import INT8, MIXED
 from pallasite.model.ops import mixed
 from pallasite.model.ops.reference import Ops
 
@@ -30,14 +30,9 @@ class PlainGpuOps(Ops):
             return mixed.product(x, as_plain(matrix), self._product)
         if matrix.format == INT8 and 1 < len(x) <= MOST_INTEGER_ROWS:
             return _integer_product(x.astype(self.dtype).astype(jnp.float32), as_plain(matrix))
-        if len(x) <= most_summed_rows(matrix.format):
+        if len(x) <= (MOST_SUMMED_ROWS if matrix.format.is_quantized else 1):
             return _summed_product(x.astype(self.dtype), as_plain(matrix))
         return super()._product(x, matrix)
-
-
-def most_summed_rows(format: WeightFormat) -> int:
-    """For several rows XLA would write out the values that codes look up in a table, in float32."""
-    return MOST_SUMMED_ROWS if format.is_quantized and not format.levels else 1
 
 
 def _integer_product(x: Float[Array, "tokens inputs"], matrix: Matrix) -> Float[Array, "tokens outputs"]:
@@ -60,8 +55,27 @@ def _summed_product(x: Float[Array, "tokens inputs"], matrix: Matrix) -> Float[A
     outputs = matrix.shape[0]
     length = outputs // math.gcd(outputs, OUTPUTS_A_THREAD) if len(x) > 1 else outputs
     parts = [matrix.map_rows(operator.itemgetter(slice(at, at + length))) for at in range(0, outputs, length)]
-    weights = [part.dequantize(jnp.float32) for part in parts]
-    terms = [part * row for row in x.astype(jnp.float32) for part in weights]
-    zeros = [np.float32(0)] * len(terms)
-    sums = lax.reduce(terms, zeros, lambda left, right: jax.tree.map(operator.add, left, right), dimensions=[1])
-    return jnp.concatenate(sums).reshape(len(x), outputs)
+    rows = [jnp.broadcast_to(row, (length, len(row))) for row in x.astype(jnp.float32)]
+    terms = [_Scaled(part.dequantize(jnp.float32), rows) for part in parts]
+    zero = _Scaled(np.float32(1), [np.float32(0)] * len(rows))
+    sums = lax.reduce(terms, [zero] * len(terms), _add_scaled, dimensions=[1])
+    return jnp.concatenate([jnp.stack(part.values) * part.factor for part in sums], axis=1)
+
+
+class _Scaled(NamedTuple):
+    """Stands for `factor` times each of `values`.
+
+    The reduction itself multiplies, so that a weight is one operand of it. Were it a part of an operand for each row,
+    XLA would reckon its decoding that many times, and rather write the weights out.
+    """
+
+    factor: Any
+    values: list[Any]
+
+
+def _add_scaled(lefts: list[_Scaled], rights: list[_Scaled]) -> list[_Scaled]:
+    def add(left: _Scaled, right: _Scaled) -> _Scaled:
+        pairs = zip(left.values, right.values, strict=True)
+        return _Scaled(np.float32(1), [left.factor * a + right.factor * b for a, b in pairs])
+
+    return list(map(add, lefts, rights))
