@@ -3,10 +3,12 @@
 #include "bindings.h"
 
 #include "attention_bindings.h"
+#include "compact_bindings.h"
 #include "delta_rule_bindings.h"
 #include "dense_attention_bindings.h"
 #include "feed_bindings.h"
 #include "latent_bindings.h"
+#include "logits_bindings.h"
 #include "low_rank_bindings.h"
 #include "mamba_bindings.h"
 #include "matmul_bindings.h"

@@ -18,6 +18,7 @@ KERNELS = (
     "activate_backward",
     "matmul",
     "grouped_matmul",
+    "bfloat16_rows",
     "add_low_rank",
     "norm",
     "add_norm",
@@ -28,6 +29,8 @@ KERNELS = (
     "mamba",
     "convolve",
     "delta_rule",
+    "argmax",
+    "all_finite",
     "allocate",
     "exchange",
 )

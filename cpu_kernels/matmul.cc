@@ -5,23 +5,23 @@
 
 namespace pallasite {
 
-void matmul(const float* x, int64_t rows, const PackedMatrix& weights, const float* bias, float* y) {
+void matmul(const float* x, int64_t rows, const PackedMatrix& weights, const Results& results) {
   if (rows == 0) return;
   switch (weights.format) {
     case WeightFormat::kFloat32:
     case WeightFormat::kBfloat16:
     case WeightFormat::kFloat16:
     case WeightFormat::kFp8:
-      return matmul_floats(x, rows, weights, bias, y);
+      return matmul_floats(x, rows, weights, results);
     case WeightFormat::kInt8:
     case WeightFormat::kInt4:
-      return matmul_integers(x, rows, weights, bias, y);
+      return matmul_integers(x, rows, weights, results);
     case WeightFormat::kScaledIntegers:
     case WeightFormat::kScaledIntegerLevels:
-      return matmul_scaled_integers(x, rows, weights, bias, y);
+      return matmul_scaled_integers(x, rows, weights, results);
     case WeightFormat::kScaledFp8:
     case WeightFormat::kScaledFloatLevels:
-      return matmul_scaled_floats(x, rows, weights, bias, y);
+      return matmul_scaled_floats(x, rows, weights, results);
   }
 }
 

@@ -3,6 +3,9 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
+
+#include "rowwise.h"
 
 namespace pallasite {
 
@@ -23,17 +26,28 @@ enum class WeightFormat : int32_t {
 enum class NumberType : int32_t { kNone, kFloat32, kBfloat16, kFloat16, kInt8, kUint8, kE4m3, kE8m0 };
 
 // Where a panel's arrays are, and how they make weights: step * scale * (level - center - zero point) - minimum.
+// Its fields are words, in the order of those in calls/products.py.
 struct Scheme {
   int32_t zeros_at, block_scales_at, block_zeros_at, codes_at;  // in bytes; the scales come first
   int32_t code_bits;                                            // 8 where a table turns codes into bytes
   int32_t center;
   int32_t group_size, block_size;  // powers of two
   NumberType scale_type, zero_type, block_type;
-  bool zeros_are_minimums;
+  int32_t zeros_are_minimums;
   float step;
 };
 
 constexpr int kGroup = 32;  // inputs are padded to a multiple of this
+
+// The beginning of a matrix in bfloat16, whose panels differ in size: see compact.h. It takes at most a cache line for
+// each of them.
+struct Directory {
+  int64_t is_compact;
+
+  // Where each panel begins, and the last one ends, in bytes.
+  const int64_t* starts() const { return &is_compact + 1; }
+  int64_t* starts() { return &is_compact + 1; }
+};
 
 // A panel is its scales, its zeros, its blocks' factors, padding to a cache line, and its codes. Each is
 // [words, outputs of the panel]: a word holds as many of one output's next inputs as its format packs.
@@ -45,8 +59,23 @@ struct PackedMatrix {
   Scheme scheme;
   const float* levels;    // of the sixteen codes, in the formats that have a table
   bool may_round_inputs;  // to bfloat16, for bfloat16 and fp8 weights, where the processor multiplies that faster
+
+  const Directory* directory() const { return reinterpret_cast<const Directory*>(panels); }
+  const char* panel(int64_t index) const {
+    return panels + (format == WeightFormat::kBfloat16 ? directory()->starts()[index] : index * panel_bytes);
+  }
 };
 
-void matmul(const float* x, int64_t rows, const PackedMatrix& weights, const float* bias, float* y);
+// What becomes of the sums: y = activation(sums + bias).
+struct Results {
+  float* y;
+  const float* bias = nullptr;
+  std::optional<Nonlinearity> activation = {};
+  bool gated = false;  // the first half of the outputs is activated, and multiplies the second; both are whole panels
+
+  int halves() const { return gated ? 2 : 1; }
+};
+
+void matmul(const float* x, int64_t rows, const PackedMatrix& weights, const Results& results);
 
 }  // namespace pallasite

@@ -1,10 +1,8 @@
 // Products in bfloat16, for bfloat16 and fp8 weights: pairs on AVX-512, or tiles on AMX. Sums are float32.
 #pragma once
 
-#include <utility>
-
 #include "bfloat16.h"
-#include "matmul_loop.h"
+#include "matmul_groups.h"
 
 #if defined(PALLASITE_AMX)
 #include "tiles.h"
@@ -45,10 +43,6 @@ class Fp8Widener {
     const __m512i high = _mm512_permutex2var_epi8(high_[0], ordered, high_[1]) | (ordered & _mm512_set1_epi8(-128));
     sides[0] = (Ints)_mm512_unpacklo_epi8(low, high), sides[1] = (Ints)_mm512_unpackhi_epi8(low, high);
   }
-  INLINE void widen_group(const char* codes, Ints* words) const {
-    const Fp8Widener in_registers = *this;
-    UNROLLED_FOR (int at = 0; at < kGroup; at += 2) in_registers(codes + at * kPanel, words + at);
-  }
 
  private:
   struct Tables {
@@ -70,59 +64,25 @@ class Fp8Widener {
   __m512i low_[2], high_[2], order_;
 };
 
-// An fp8 panel is widened once, for all the tiles of a kernel that reads bfloat16.
-template <class Kernel>
-struct OnWidenedFp8 : Kernel {
-  static constexpr bool kUnpacks = true;
+class Fp8Unpacker {
+ public:
+  INLINE Fp8Unpacker(const Panel& panel, int64_t) : codes_(panel.codes) {}
 
-  NOINLINE static Panel open(Panel panel, int64_t groups, int tile_rows, Prefetcher& prefetcher) {
-    Ints* words = unpacking_room<Ints>(groups * kGroup);
-    const Fp8Widener widener;
-    for (int64_t group = 0; group < groups; group++) {
-      prefetcher.advance();
-      widener.widen_group(panel.codes + group * kGroup * kPanel, words + group * kGroup);
-    }
-    panel.codes = reinterpret_cast<const char*>(words);
-    return Kernel::open(panel, groups, tile_rows, prefetcher);
+  INLINE void next(Ints* words) {
+    const Fp8Widener in_registers = widener_;
+    const char* codes = std::exchange(codes_, codes_ + kGroup * kPanel);
+    UNROLLED_FOR (int at = 0; at < kGroup; at += 2) in_registers(codes + at * kPanel, words + at);
   }
+
+ private:
+  const Fp8Widener widener_;
+  const char* codes_;
 };
 
 #if defined(PALLASITE_AMX)
 
-// The words of a panel's groups, in turn.
-struct StoredGroups {
-  const char* codes;
-
-  StoredGroups(const char* codes, int64_t) : codes(codes) {}
-  INLINE const void* next() { return std::exchange(codes, codes + kGroup * sizeof(Ints)); }
-};
-
-// Widens a group ahead, because a tile cannot be loaded from stores that are still under way.
-class Fp8Groups {
- public:
-  INLINE Fp8Groups(const char* codes, int64_t groups) : codes_(codes), groups_(groups) {
-    for (int group = 0; group < kRing - 1; group++) widen(group);
-  }
-  INLINE const void* next() {
-    widen(taken_ + kRing - 1);
-    return ring_[taken_++ % kRing];
-  }
-
- private:
-  static constexpr int kRing = 2;
-
-  INLINE void widen(uint64_t group) {
-    if (group < groups_) widener_.widen_group(codes_ + group * kGroup * kPanel, ring_[group % kRing]);
-  }
-
-  const Fp8Widener widener_;
-  const char* codes_;
-  uint64_t groups_, taken_ = 0;
-  Ints ring_[kRing][kGroup];
-};
-
 // The parts of an input are neighbouring rows of a tile, and their sums are added at the end.
-template <int Parts, bool WidensFp8 = false>
+template <int Parts, class Groups>
 struct Bfloat16Kernel : PanelKernel {
   using Group = Bfloat16Group<Parts>;
   static constexpr int kRowUnit = tiles::kRows / Parts, kRows = 2 * kRowUnit;
@@ -134,11 +94,11 @@ struct Bfloat16Kernel : PanelKernel {
   static void close() { tiles::release(); }
 
   template <int Halves>
-  NOINLINE static void multiply_halves(const Group* x, int rows, int64_t groups, const char* codes, Prefetcher& shared,
+  NOINLINE static void multiply_halves(const Group* x, int rows, int64_t groups, const Panel& panel, Prefetcher& shared,
                                        float* sums) {
     Prefetcher prefetcher = shared;
     tiles::for_halves<Halves>([](auto half) { tiles::zero_sums<half>(); });
-    std::conditional_t<WidensFp8, Fp8Groups, StoredGroups> weights{codes, groups};
+    Groups weights(panel, groups);
     for (int64_t group = 0; group < groups; group++, x += rows) {
       prefetcher.advance();
       tiles::load_weights(weights.next());
@@ -150,64 +110,50 @@ struct Bfloat16Kernel : PanelKernel {
 
   static void multiply(const Group* x, int rows, int64_t groups, Panel panel, Prefetcher& prefetcher, float* sums) {
     const auto multiply_parts = rows > kRowUnit ? multiply_halves<2> : multiply_halves<1>;
-    if constexpr (Parts == 1) return multiply_parts(x, rows, groups, panel.codes, prefetcher, sums);
+    if constexpr (Parts == 1) return multiply_parts(x, rows, groups, panel, prefetcher, sums);
     Floats by_part[kRows][Parts][2];
-    multiply_parts(x, rows, groups, panel.codes, prefetcher, reinterpret_cast<float*>(by_part));
+    multiply_parts(x, rows, groups, panel, prefetcher, reinterpret_cast<float*>(by_part));
     for (int at = 0; at < 2 * rows; at++)
       write(sums + at * kLanes, by_part[at / 2][0][at % 2] + by_part[at / 2][Parts - 1][at % 2]);
   }
 };
 
+template <int Parts, class Unpacker>
+Matmul unpacking_for_tiles(int64_t rows) {
+  using OnStored = Bfloat16Kernel<Parts, StoredPairs>;
+  if (rows > OnStored::kRows) return matmul_with<OnUnpackedPanels<OnStored, Unpacker>>;
+  return matmul_with<Bfloat16Kernel<Parts, UnpackedGroups<Unpacker>>>;
+}
+
 template <int Parts>
-Matmul on_tiles(WeightFormat format, int64_t rows) {
-  using Kernel = Bfloat16Kernel<Parts>;
-  if (format == WeightFormat::kBfloat16) return matmul_with<Kernel>;
-  return rows > Kernel::kRows ? matmul_with<OnWidenedFp8<Kernel>> : matmul_with<Bfloat16Kernel<Parts, true>>;
+Matmul on_tiles(const PackedMatrix& weights, int64_t rows) {
+  if (weights.format == WeightFormat::kFp8) return unpacking_for_tiles<Parts, Fp8Unpacker>(rows);
+  if (weights.directory()->is_compact) return unpacking_for_tiles<Parts, CompactUnpacker>(rows);
+  return matmul_with<Bfloat16Kernel<Parts, StoredPairs>>;
 }
 
 inline Matmul bfloat16_matmul(const PackedMatrix& weights, int64_t rows) {
-  return weights.may_round_inputs ? on_tiles<1>(weights.format, rows) : on_tiles<2>(weights.format, rows);
+  return weights.may_round_inputs ? on_tiles<1>(weights, rows) : on_tiles<2>(weights, rows);
 }
 
 #else
 
-template <bool WidensFp8>
-struct Bfloat16Kernel : PanelKernel {
+struct Bfloat16Products {
   using Group = Bfloat16Group<1>;
-  static constexpr int kRows = kTileRows;
 
   template <int Rows>
-  NOINLINE static void multiply_rows(const Group* x, int64_t groups, const char* codes, Prefetcher& shared,
-                                     float* sums) {
-    Tile<Rows> tile;
-    Prefetcher prefetcher = shared;
-    [[maybe_unused]] const Fp8Widener widen;
-    for (int64_t group = 0; group < groups; group++, x += Rows) {
-      prefetcher.advance();
-      TWICE_UNROLLED_FOR (int pair = 0; pair < kGroup / 2; pair++, codes += (WidensFp8 ? 1 : 2) * sizeof(Ints)) {
-        Ints sides[2];
-        if constexpr (WidensFp8)
-          widen(codes, sides);
-        else
-          sides[0] = read<Ints>(codes), sides[1] = read<Ints>(codes + sizeof(Ints));
-        add_pairs(tile, x, pair, sides[0], sides[1]);
-      }
-    }
-    shared = prefetcher;
-    tile.store(sums, kPanel);
-  }
-
-  static void multiply(const Group* x, int rows, int64_t groups, Panel panel, Prefetcher& prefetcher, float* sums) {
-    with_rows(rows,
-              [&](auto count) { multiply_rows<decltype(count)::value>(x, groups, panel.codes, prefetcher, sums); });
+  static INLINE void add(Tile<Rows>& tile, const Group* x, const void* group) {
+    const Ints* words = static_cast<const Ints*>(group);
+    TWICE_UNROLLED_FOR (int pair = 0; pair < kGroup / 2; pair++)
+      add_pairs(tile, x, pair, read<Ints>(words + 2 * pair), read<Ints>(words + 2 * pair + 1));
   }
 };
 
 // Two parts would be no faster than float32 here, so inputs that must stay whole get no kernel.
 inline Matmul bfloat16_matmul(const PackedMatrix& weights, int64_t rows) {
   if (!weights.may_round_inputs) return nullptr;
-  if (weights.format == WeightFormat::kBfloat16) return matmul_with<Bfloat16Kernel<false>>;
-  return rows > kTileRows ? matmul_with<OnWidenedFp8<Bfloat16Kernel<false>>> : matmul_with<Bfloat16Kernel<true>>;
+  if (weights.format == WeightFormat::kBfloat16) return for_bfloat16_weights<Bfloat16Products>(weights, rows);
+  return unpacking_matmul<Bfloat16Products, Fp8Unpacker>(rows);
 }
 
 #endif

@@ -1,5 +1,5 @@
 // Products with float weights. On vectors, each output is one chain of multiply-adds over the inputs, in order.
-#include "matmul_loop.h"
+#include "matmul_groups.h"
 
 #if defined(PALLASITE_BF16)
 #include "matmul_bfloat16.h"
@@ -22,31 +22,22 @@ INLINE void add_word(Tile<Rows>& tile, const float* x, const Word* words) {
   }
 }
 
-template <class Word, int InputsPerWord = 1>
-struct FloatKernel : PanelKernel {
+template <class Word, int InputsInWord = 1>
+struct FloatProducts {
   using Group = FloatGroup;
-  static constexpr int kRows = kTileRows;
 
   template <int Rows>
-  NOINLINE static void multiply_rows(const Group* x, int64_t groups, const Word* words, Prefetcher& shared,
-                                     float* sums) {
-    Tile<Rows> tile;
-    Prefetcher prefetcher = shared;
-    for (int64_t group = 0; group < groups; group++, x += Rows) {
-      prefetcher.advance();
-      TWICE_UNROLLED_FOR (int at = 0; at < kGroup; at += InputsPerWord, words += kPanel) {
-        add_word(tile, x->values + at, words);
-      }
-    }
-    shared = prefetcher;
-    tile.store(sums, kPanel);
-  }
-
-  static void multiply(const Group* x, int rows, int64_t groups, Panel panel, Prefetcher& prefetcher, float* sums) {
-    const Word* words = reinterpret_cast<const Word*>(panel.codes);
-    with_rows(rows, [&](auto count) { multiply_rows<decltype(count)::value>(x, groups, words, prefetcher, sums); });
+  static INLINE void add(Tile<Rows>& tile, const Group* x, const void* group) {
+    const Word* words = static_cast<const Word*>(group);
+    TWICE_UNROLLED_FOR (int at = 0; at < kGroup; at += InputsInWord, words += kPanel)
+      add_word(tile, x->values + at, words);
   }
 };
+
+template <class Word>
+using StoredWords = StoredGroups<Word, kGroup * kPanel>;
+template <class Word>
+using FloatKernel = TileKernel<FloatProducts<Word>, StoredWords<Word>>;
 
 // Turning a code into a half costs more than multiplying by it, so several tiles share that work.
 struct WidenedFp8Kernel : FloatKernel<Half> {
@@ -66,18 +57,19 @@ struct WidenedFp8Kernel : FloatKernel<Half> {
 
 Matmul float_matmul(const PackedMatrix& weights, int64_t rows) {
   if (weights.format == WeightFormat::kFloat32) return matmul_with<FloatKernel<float>>;
-  if (weights.format == WeightFormat::kFloat16) return matmul_with<FloatKernel<Half>>;
+  if (weights.format == WeightFormat::kFloat16) return stored_matmul<FloatProducts<Half>, StoredWords<Half>>(rows);
 #if defined(PALLASITE_BF16)
   if (const Matmul in_bfloat16 = bfloat16_matmul(weights, rows)) return in_bfloat16;
 #endif
-  if (weights.format == WeightFormat::kBfloat16) return matmul_with<FloatKernel<Bfloat16Pair, 2>>;
+  if (weights.format == WeightFormat::kBfloat16)
+    return for_bfloat16_weights<FloatProducts<Bfloat16Pair, 2>>(weights, rows);
   return rows > kTileRows ? matmul_with<WidenedFp8Kernel> : matmul_with<FloatKernel<Fp8>>;
 }
 
 }  // namespace
 
-void matmul_floats(const float* x, int64_t rows, const PackedMatrix& weights, const float* bias, float* y) {
-  float_matmul(weights, rows)(x, rows, weights, bias, y);
+void matmul_floats(const float* x, int64_t rows, const PackedMatrix& weights, const Results& results) {
+  float_matmul(weights, rows)(x, rows, weights, results);
 }
 
 }  // namespace pallasite

@@ -14,8 +14,10 @@ struct RoundedGroup {
   static constexpr int kSteps = kGroup / 4;
   int32_t words[kSteps];  // four inputs each
   float scale;
-  float zero_weight;  // what one step of an int4 zero point adds to the group's product
-  int32_t minus_128_sums;
+  union {
+    float zero_weight;  // what one step of an int4 zero point adds to the group's product
+    int32_t minus_128_sums;
+  };
 
   INLINE void fill(const float* x, int64_t count, const Scheme&) {
     Ints largest{};
@@ -32,8 +34,10 @@ struct RoundedGroup {
       sums += rounded;
     }
     const int32_t sum = sum_lanes(sums);
-    zero_weight = scale * sum / -16;
-    minus_128_sums = -128 * sum;
+    if (ForBytes)
+      minus_128_sums = -128 * sum;
+    else
+      zero_weight = scale * sum / -16;
   }
 };
 
@@ -149,9 +153,9 @@ using Int8Kernel = IntegerKernel<Int8Block>;
 
 }  // namespace
 
-void matmul_integers(const float* x, int64_t rows, const PackedMatrix& weights, const float* bias, float* y) {
-  if (weights.format == WeightFormat::kInt8) return matmul_with<Int8Kernel>(x, rows, weights, bias, y);
-  matmul_with<IntegerKernel<Int4Block>>(x, rows, weights, bias, y);
+void matmul_integers(const float* x, int64_t rows, const PackedMatrix& weights, const Results& results) {
+  if (weights.format == WeightFormat::kInt8) return matmul_with<Int8Kernel>(x, rows, weights, results);
+  matmul_with<IntegerKernel<Int4Block>>(x, rows, weights, results);
 }
 
 }  // namespace pallasite

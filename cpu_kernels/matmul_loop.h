@@ -2,25 +2,30 @@
 #pragma once
 
 #include "matmul.h"
+#include "matmul_outputs.h"
 #include "processor.h"
 #include "threads.h"
 #include "vector_math.h"
 
 namespace pallasite {
 
-// A block of prepared rows stays in the L2 cache, which is larger on every processor with AMX.
+// Of a block of prepared rows, for each of which the weights are read again. It stays in the L2 cache, which is larger
+// on every processor with AMX. Zen 5 reads its L3 cache fast enough.
+inline int64_t input_block_bytes() {
 #if defined(PALLASITE_AMX)
-constexpr int64_t kInputBlockBytes = 768 << 10;
+  return 768 << 10;
 #else
-constexpr int64_t kInputBlockBytes = 384 << 10;
+  return kIsZen5 ? 1536 << 10 : 384 << 10;
 #endif
+}
 
 // Fetches the weights that come next, a little for each group, so that memory never rests while tiles compute.
-// On most processors it walks each window of addresses as several streams at once.
+// It walks each window of addresses as eight streams at once, since the older cores that were timed lose a fifth on
+// one. Zen 5 reads one stream a quarter faster than eight.
 class Prefetcher {
  public:
   // How far it runs ahead of the reader.
-  static uintptr_t lead() { return kPrefersOneStream ? kLeadOfOneStream : kWindow; }
+  static uintptr_t lead() { return kIsZen5 ? kLeadOfOneStream : kWindow; }
 
   Prefetcher(const char* from, const char* end, int64_t bytes_per_group)
       : next_(uintptr_t(from) / kBurst * kBurst),
@@ -34,7 +39,7 @@ class Prefetcher {
   INLINE void advance() { advance(step_); }
   INLINE void advance(uintptr_t step) {
     for (due_ = std::min(due_ + step, end_); next_ < due_; next_ += kBurst) {
-      if (kPrefersOneStream)
+      if (kIsZen5)
         fetch_burst<kCacheLine>(next_);
       else
         fetch_burst<kWindow / kStreams>(next_ / kWindow * kWindow + next_ % kWindow / kStreams);
@@ -61,6 +66,16 @@ struct Panel {
   const Scheme* scheme;
   const float* levels;
 };
+
+inline Panel panel_of(const PackedMatrix& weights, int64_t index) {
+  const char* start = weights.panel(index);
+  return {start,
+          reinterpret_cast<const uint8_t*>(start) + weights.scheme.zeros_at,
+          start + weights.scheme.codes_at,
+          weights.panel(index + 1),
+          &weights.scheme,
+          weights.levels};
+}
 
 // A kernel multiplies a tile of up to kRows rows, prepared as Groups, by one panel. This is what it inherits.
 struct PanelKernel {
@@ -95,41 +110,8 @@ T* unpacking_room(int64_t count) {
   return reinterpret_cast<T*>(scratch.take(count * sizeof(T)));
 }
 
-// A prompt's outputs outgrow the caches, and a store that misses holds up all that follows it.
-INLINE void prefetch_outputs(const float* y, int rows, int64_t stride) {
-  for (int row = 0; row < rows; row++) {
-    for (int at = 0; at < kPanel; at += kCacheLine / sizeof(float)) __builtin_prefetch(y + row * stride + at, 1);
-  }
-}
-
-inline void store_outputs(const float* sums, int rows, int64_t panel, const PackedMatrix& weights, const float* bias,
-                          float* y) {
-  constexpr int kRowsAhead = 6;
-  const float* scales = reinterpret_cast<const float*>(weights.panels + panel * weights.panel_bytes);
-  const bool scaled = weights.format == WeightFormat::kInt8 || weights.format == WeightFormat::kFp8;
-  const int64_t outputs = weights.outputs;  // or it is read again after every store
-  const int64_t first = panel * kPanel, count = outputs - first;
-  Floats scale[2], shift[2];
-  UNROLLED_FOR (int side = 0; side < 2; side++) {
-    scale[side] = scaled ? load(scales + side * kLanes) : splat(1.f);
-    if (weights.format == WeightFormat::kFp8) scale[side] *= kFp8Scale;
-    shift[side] = bias ? load_first(bias + first + side * kLanes, count - side * kLanes) : Floats{};
-  }
-  const auto store_rows = [&](auto store) {
-    float* to = y + first;
-    for (int row = 0; row < rows; row++, to += outputs, sums += kPanel) {
-      // Rows often share a cache set, and have then pushed each other out of the first level since their prefetch.
-      if (row + kRowsAhead < rows) prefetch_outputs(to + kRowsAhead * outputs, 1, outputs);
-      UNROLLED_FOR (int side = 0; side < 2; side++)
-        store(to, side * kLanes, fma(load(sums + side * kLanes), scale[side], shift[side]));
-    }
-  };
-  if (count >= kPanel) return store_rows([](float* to, int at, Floats x) { write(to + at, x); });
-  store_rows([&](float* to, int at, Floats x) { store_first(to + at, x, count - at); });
-}
-
 template <class Kernel>
-void matmul_with(const float* x, int64_t rows, const PackedMatrix& weights, const float* bias, float* y) {
+void matmul_with(const float* x, int64_t rows, const PackedMatrix& weights, const Results& results) {
   using Group = typename Kernel::Group;
   const int64_t groups = Kernel::groups_in(weights.inputs), panels = divide_up(weights.outputs, kPanel);
   const int64_t tiles = divide_up(rows, Kernel::kRows), tile_rows = round_up(divide_up(rows, tiles), Kernel::kRowUnit);
@@ -144,40 +126,39 @@ void matmul_with(const float* x, int64_t rows, const PackedMatrix& weights, cons
     Kernel::prepare(x + row * weights.inputs, weights.inputs, weights.scheme, to, rows_in(tile));
   });
 
-  const int64_t blocks = std::min(tiles, divide_up(rows * groups * sizeof(Group), kInputBlockBytes));
-  const int64_t panel_bytes = weights.panel_bytes, bytes_per_group = divide_up(panel_bytes, groups);
-  parallel_for(blocks * panels, [&](int64_t task) {
-    const int64_t block = task / panels, index = task % panels;
+  // A task is a block of tiles times a panel, or times a gate's panel and then the one that it multiplies.
+  const int64_t blocks = std::min(tiles, divide_up(rows * groups * sizeof(Group), input_block_bytes()));
+  const int64_t columns = panels / results.halves(), tasks = blocks * columns;
+  parallel_for(tasks, [&](int64_t task) {
+    const int64_t block = task / columns, column = task % columns;
     const int64_t first_tile = tiles * block / blocks, end_tile = tiles * (block + 1) / blocks,
                   passes = end_tile - first_tile + Kernel::kUnpacks;
-    const char* start = weights.panels + index * panel_bytes;
-    const Panel stored{start,
-                       reinterpret_cast<const uint8_t*>(start) + weights.scheme.zeros_at,
-                       start + weights.scheme.codes_at,
-                       start + panel_bytes,
-                       &weights.scheme,
-                       weights.levels};
     // Past this thread's stretch lie weights that another thread has already read.
-    const char* end = start + (stretch_end(task, blocks * panels) - task) * panel_bytes;
-    Prefetcher prefetcher(stored.codes + Prefetcher::lead() + (passes > 1 ? panel_bytes : 0), end,
-                          bytes_per_group / passes);
-    const Panel panel = Kernel::open(stored, groups, std::min(rows, tile_rows), prefetcher);
-    alignas(kCacheLine) float sums[Kernel::kRows * kPanel];
-    for (int64_t tile = first_tile; tile < end_tile; tile++) {
-      prefetch_outputs(y + tile * tile_rows * weights.outputs + index * kPanel, rows_in(tile), weights.outputs);
-      Kernel::multiply(prepared + tile * tile_rows * groups, rows_in(tile), groups, panel, prefetcher, sums);
-      store_outputs(sums, rows_in(tile), index, weights, bias, y + tile * tile_rows * weights.outputs);
+    const int64_t columns_left = std::min(stretch_end(task, tasks) - task, columns - column);
+    for (int64_t index = column; index < panels; index += columns) {
+      const Panel stored = panel_of(weights, index);
+      const int64_t bytes = stored.end - stored.scales;
+      Prefetcher prefetcher(stored.codes + Prefetcher::lead() + (passes > 1 ? bytes : 0),
+                            weights.panel(index + columns_left), divide_up(bytes, groups) / passes);
+      const Panel panel = Kernel::open(stored, groups, std::min(rows, tile_rows), prefetcher);
+      const PanelOutputs outputs(weights, results, index);
+      alignas(kCacheLine) float sums[Kernel::kRows * kPanel];
+      for (int64_t tile = first_tile; tile < end_tile; tile++) {
+        outputs.prefetch(tile * tile_rows, rows_in(tile));
+        Kernel::multiply(prepared + tile * tile_rows * groups, rows_in(tile), groups, panel, prefetcher, sums);
+        outputs.store(sums, tile * tile_rows, rows_in(tile));
+      }
     }
     Kernel::close();
   });
 }
 
-using Matmul = void (*)(const float*, int64_t, const PackedMatrix&, const float*, float*);
+using Matmul = void (*)(const float*, int64_t, const PackedMatrix&, const Results&);
 
 // In matmul_floats.cc, matmul_integers.cc and matmul_scaled.cc.
-void matmul_floats(const float* x, int64_t rows, const PackedMatrix& weights, const float* bias, float* y);
-void matmul_integers(const float* x, int64_t rows, const PackedMatrix& weights, const float* bias, float* y);
-void matmul_scaled_integers(const float* x, int64_t rows, const PackedMatrix& weights, const float* bias, float* y);
-void matmul_scaled_floats(const float* x, int64_t rows, const PackedMatrix& weights, const float* bias, float* y);
+void matmul_floats(const float* x, int64_t rows, const PackedMatrix& weights, const Results& results);
+void matmul_integers(const float* x, int64_t rows, const PackedMatrix& weights, const Results& results);
+void matmul_scaled_integers(const float* x, int64_t rows, const PackedMatrix& weights, const Results& results);
+void matmul_scaled_floats(const float* x, int64_t rows, const PackedMatrix& weights, const Results& results);
 
 }  // namespace pallasite

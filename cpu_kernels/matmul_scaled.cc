@@ -283,13 +283,13 @@ struct FloatKernel : PanelKernel {
 
 }  // namespace
 
-void matmul_scaled_integers(const float* x, int64_t rows, const PackedMatrix& weights, const float* bias, float* y) {
-  integer_matmul(weights.format, weights.scheme)(x, rows, weights, bias, y);
+void matmul_scaled_integers(const float* x, int64_t rows, const PackedMatrix& weights, const Results& results) {
+  integer_matmul(weights.format, weights.scheme)(x, rows, weights, results);
 }
 
-void matmul_scaled_floats(const float* x, int64_t rows, const PackedMatrix& weights, const float* bias, float* y) {
-  if (weights.format == WeightFormat::kScaledFp8) return matmul_with<FloatKernel<Fp8Codes>>(x, rows, weights, bias, y);
-  matmul_with<FloatKernel<FloatLevels>>(x, rows, weights, bias, y);
+void matmul_scaled_floats(const float* x, int64_t rows, const PackedMatrix& weights, const Results& results) {
+  if (weights.format == WeightFormat::kScaledFp8) return matmul_with<FloatKernel<Fp8Codes>>(x, rows, weights, results);
+  matmul_with<FloatKernel<FloatLevels>>(x, rows, weights, results);
 }
 
 }  // namespace pallasite

@@ -65,19 +65,19 @@ class Layout:
         return self._spans[name].start if name in self.parts else 0
 
     def pack(
-        self, arrays: Mapping[str, Shaped[np.ndarray, "*experts outputs items"]], arena: Arena
-    ) -> UInt8[np.ndarray, "*experts panels bytes"]:
+        self,
+        arrays: Mapping[str, Shaped[np.ndarray, "*experts outputs items"]],
+        into: UInt8[np.ndarray, "*experts panels bytes"],
+    ) -> None:
         *experts, outputs, _ = next(iter(arrays.values())).shape
         whole, left = divmod(outputs, self.width)
-        panels = arena.take((*experts, whole + bool(left), self.panel_bytes))
         for name, array in arrays.items():
-            by_output = self._by_output(panels, name)
+            by_output = self._by_output(into, name)
             words = np.ascontiguousarray(array).view(by_output.dtype)
             first, rest = np.split(words, [whole * self.width], axis=-2)
             _copy_panels(by_output[..., :whole, :, :], first.reshape(*experts, whole, self.width, words.shape[-1]))
             if left:  # the rest of the last panel stays zero
                 by_output[..., whole, :left, :] = rest
-        return panels
 
     def unpack(
         self, panels: UInt8[np.ndarray, "*experts panels bytes"], outputs: int

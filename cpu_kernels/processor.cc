@@ -74,7 +74,7 @@ bool is_zen5_or_later() { return false; }
 
 }  // namespace
 
-const bool pallasite::kPrefersOneStream = is_zen5_or_later();
+const bool pallasite::kIsZen5 = is_zen5_or_later();
 
 #pragma GCC visibility push(default)
 extern "C" int pallasite_can_run(const char* build) { return can_run(build); }

@@ -3,7 +3,7 @@
 
 namespace pallasite {
 
-// Zen 5 reads one stream of addresses a quarter faster than eight. The older cores that were timed lose a fifth on one.
-extern const bool kPrefersOneStream;
+// Or a later one of AMD's.
+extern const bool kIsZen5;
 
 }  // namespace pallasite

@@ -13,10 +13,11 @@ constexpr int kTableBits = 14;
 
 // Threads may race on one, and two matrices may share one. At worst that makes a wrong guess.
 struct Span {
-  std::atomic<uintptr_t> start{0}, bytes{0};
+  std::atomic<uintptr_t> start{0}, part_bytes{0}, parts{1};
 
-  void set(uintptr_t new_start, uintptr_t new_bytes) {
-    bytes.store(new_bytes, std::memory_order_relaxed);
+  void set(uintptr_t new_start, uintptr_t new_part_bytes, uintptr_t new_parts) {
+    part_bytes.store(new_part_bytes, std::memory_order_relaxed);
+    parts.store(new_parts, std::memory_order_relaxed);
     start.store(new_start, std::memory_order_release);
   }
 };
@@ -32,22 +33,23 @@ Span& successor_of(uint64_t start) {
 
 }  // namespace
 
-void matrix_was_read(const void* start, int64_t bytes) {
+void matrix_was_read(const void* start, int64_t bytes, int parts) {
   Span& successor = successor_of(uintptr_t(start));
-  expected.set(successor.start, successor.bytes);
-  successor_of_last.exchange(&successor)->set(uintptr_t(start), bytes);
+  expected.set(successor.start, successor.part_bytes, successor.parts);
+  successor_of_last.exchange(&successor)->set(uintptr_t(start), bytes / parts, parts);
 }
 
 bool ReadAhead::fetch_some() {
   if (const uintptr_t matrix = expected.start; matrix != matrix_) {
-    const uintptr_t stretch = expected.bytes / threads_;
-    matrix_ = matrix;
+    matrix_ = matrix, parts_ = expected.parts, part_bytes_ = expected.part_bytes;
+    const uintptr_t stretch = part_bytes_ / threads_;
     next_ = matrix + stretch * thread_;
-    end_ = next_ + std::min(stretch, kMostBytes);
+    end_ = next_ + std::min(stretch, kMostBytes / parts_);
   }
   if (next_ >= end_) return false;
-  for (uintptr_t line = 0; line < kLinesAtOnce; line++, next_ += kLineBytes) {
-    __builtin_prefetch(reinterpret_cast<const void*>(next_), 0, kIntoL2);
+  for (uintptr_t line = 0; line < kLinesAtOnce / parts_; line++, next_ += kLineBytes) {
+    for (uintptr_t part = 0; part < parts_; part++)
+      __builtin_prefetch(reinterpret_cast<const void*>(next_ + part * part_bytes_), 0, kIntoL2);
   }
   return true;
 }

@@ -7,7 +7,8 @@
 namespace pallasite {
 
 // Every step reads the matrices in the same order, so the one that followed this matrix last time is expected again.
-void matrix_was_read(const void* start, int64_t bytes);
+// Each thread has a stretch in each of a matrix's equal parts.
+void matrix_was_read(const void* start, int64_t bytes, int parts);
 
 // One thread's progress through its stretch of the expected matrix. A wrong guess changes no result, and a prefetch of
 // memory that has been freed is ignored.
@@ -20,7 +21,7 @@ class ReadAhead {
 
  private:
   int thread_, threads_;
-  uintptr_t matrix_ = 0, next_ = 0, end_ = 0;
+  uintptr_t matrix_ = 0, next_ = 0, end_ = 0, parts_ = 1, part_bytes_ = 0;
 };
 
 }  // namespace pallasite

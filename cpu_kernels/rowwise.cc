@@ -3,8 +3,8 @@
 
 #include <cmath>
 
+#include "nonlinearity.h"
 #include "threads.h"
-#include "vector_math.h"
 
 namespace pallasite {
 namespace {
@@ -18,19 +18,6 @@ INLINE float mean_of(const float* x, int64_t width, Term term) {
     sums += select(lane_ids() < int32_t(width - at), term(load_first(x + at, width - at)), Floats{});
   }
   return sum_lanes(sums) / width;
-}
-
-INLINE Floats apply(Nonlinearity function, Floats x) {
-  switch (function) {
-    case Nonlinearity::kSilu:
-      return x * sigmoid(x);
-    case Nonlinearity::kGelu:
-      return x * normal_cdf(x);
-    case Nonlinearity::kSigmoid:
-      return sigmoid(x);
-    default:
-      return x * sigmoid(1.59576912f * fma(0.044715f * x, x * x, x));  // (1 + tanh(u)) / 2 is sigmoid(2u)
-  }
 }
 
 struct Tangent {
@@ -62,30 +49,36 @@ INLINE Tangent tangent_of(Nonlinearity function, Floats x) {
   }
 }
 
+INLINE void norm_vector(const float* x, int64_t width, NormWeights weights, float* y) {
+  const float mean = weights.centered ? mean_of(x, width, [](Floats v) { return v; }) : 0;
+  const float variance = mean_of(x, width, [&](Floats v) { return (v - mean) * (v - mean); });
+  const float inverse = 1 / std::sqrt(variance + weights.eps);
+  for (int64_t at = 0; at < width; at += kLanes) {
+    const int64_t left = width - at;
+    const Floats normed = (load_first(x + at, left) - mean) * inverse;
+    const Floats shift = weights.bias ? load_first(weights.bias + at, left) : Floats{};
+    store_first(y + at, fma(normed, load_first(weights.scale + at, left), shift), left);
+  }
+}
+
 }  // namespace
 
-void norm(const float* x, int64_t rows, int64_t parts, int64_t width, const float* scale, const float* bias, float eps,
-          bool centered, float* y) {
+void norm(const float* x, int64_t rows, int64_t parts, int64_t width, NormWeights weights, float* y) {
   parallel_rows(rows * parts, width, [&](int64_t vector) {
-    const float* in = x + vector * width;
-    const int64_t part = vector % parts * width;
-    const float mean = centered ? mean_of(in, width, [](Floats v) { return v; }) : 0;
-    const float inverse = 1 / std::sqrt(mean_of(in, width, [&](Floats v) { return (v - mean) * (v - mean); }) + eps);
-    for (int64_t at = 0; at < width; at += kLanes) {
-      const int64_t left = width - at;
-      const Floats normed = (load_first(in + at, left) - mean) * inverse;
-      const Floats shift = bias ? load_first(bias + part + at, left) : Floats{};
-      store_first(y + vector * width + at, fma(normed, load_first(scale + part + at, left), shift), left);
-    }
+    NormWeights own = weights;
+    own.scale += vector % parts * width;
+    if (own.bias) own.bias += vector % parts * width;
+    norm_vector(x + vector * width, width, own, y + vector * width);
   });
 }
 
-void add_to(float* x, const float* update, int64_t rows, int64_t width) {
+void add_norm(float* x, const float* update, int64_t rows, int64_t width, NormWeights weights, float* y) {
   parallel_rows(rows, width, [&](int64_t row) {
     // The loop is vectorized only over local copies: a store might change what the closure refers to.
-    float* to = x + row * width;
+    float* sum = x + row * width;
     const float* from = update + row * width;
-    for (int64_t at = 0, end = width; at < end; at++) to[at] += from[at];
+    for (int64_t at = 0, end = width; at < end; at++) sum[at] += from[at];
+    norm_vector(sum, width, weights, y + row * width);
   });
 }
 

@@ -8,11 +8,17 @@ namespace pallasite {
 // In the order of NONLINEARITIES in calls/rowwise.py.
 enum class Nonlinearity : int32_t { kSilu, kGelu, kGeluTanh, kSigmoid };
 
-// A row of x is `parts` vectors of `width`, each normed alone, and `scale` is as long as a row.
-void norm(const float* x, int64_t rows, int64_t parts, int64_t width, const float* scale, const float* bias, float eps,
-          bool centered, float* y);
+struct NormWeights {
+  const float *scale, *bias;  // as long as a row
+  float eps;
+  bool centered;
+};
 
-void add_to(float* x, const float* update, int64_t rows, int64_t width);
+// A row of x is `parts` vectors of `width`, each normed alone.
+void norm(const float* x, int64_t rows, int64_t parts, int64_t width, NormWeights weights, float* y);
+
+// Adds `update` to x, and norms the sum.
+void add_norm(float* x, const float* update, int64_t rows, int64_t width, NormWeights weights, float* y);
 
 // `width` counts outputs; a gated row of x is twice as long.
 void activate(const float* x, int64_t rows, int64_t width, Nonlinearity function, bool gated, float* y);

@@ -9,15 +9,16 @@ namespace {
 
 ffi::Error run_norm(Any x, Any live, Any scale, Any bias, Out y, float eps, bool centered) {
   const int64_t width = x.dimensions().back();
-  norm(data<float>(x), live_rows(live, x), scale.element_count() / width, width, data<float>(scale), data<float>(bias),
-       eps, centered, data<float>(*y));
+  norm(data<float>(x), live_rows(live, x), scale.element_count() / width, width,
+       {data<float>(scale), data<float>(bias), eps, centered}, data<float>(*y));
   return ffi::Error::Success();
 }
 
 // `sum` aliases x.
 ffi::Error run_add_norm(Any x, Any update, Any live, Any scale, Any bias, Out sum, Out y, float eps, bool centered) {
-  add_to(data<float>(*sum), data<float>(update), live_rows(live, x), size(x, 1));
-  return run_norm(*sum, live, scale, bias, y, eps, centered);
+  add_norm(data<float>(*sum), data<float>(update), live_rows(live, x), size(x, 1),
+           {data<float>(scale), data<float>(bias), eps, centered}, data<float>(*y));
+  return ffi::Error::Success();
 }
 
 ffi::Error run_activate(Any x, Any live, Out y, int32_t function) {

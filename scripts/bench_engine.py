@@ -14,6 +14,7 @@ import numpy as np
 
 from pallasite import LLM, SamplingParams
 from pallasite.llm import engine_of
+from pallasite.plan.footprint import Footprint
 from pallasite.plan.peaks import TRIES, cpu_bandwidth
 from pallasite.runtime.driver import Driver
 
@@ -75,11 +76,12 @@ def overheads(llm: LLM) -> None:
 
 def step(llm: LLM) -> None:
     """One sequence, in turns with the bandwidth that `pallasite plan` measures. Both are the best of several tries."""
-    rounds = []
+    model, rounds = engine_of(llm).model, []
+    bytes_read = Footprint(model.config, model.ops, model.formats, model.cache_dtype, 1).products(1, 1).bytes
     for _ in range(ROUNDS):
         clock, own = min((decoding(llm, 1, context=8, steps=16) for _ in range(TRIES)), key=lambda times: times[0])
         cpu_bandwidth.cache_clear()
-        rate, bandwidth = engine_of(llm).model.weight_bytes / clock, cpu_bandwidth()
+        rate, bandwidth = bytes_read / clock, cpu_bandwidth()
         rounds.append((clock, own, rate, bandwidth, rate / bandwidth))
     clock, own, rate, bandwidth, share = np.median(rounds, axis=0)
     print(f"a step takes {clock * 1e3:.2f} ms, and Python works {own * 1e3:.2f} ms ({own / clock:.1%}) meanwhile")

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, UInt8
 
 from pallasite.cpu_kernels.calls.buffers import floats, optional
+from pallasite.cpu_kernels.calls.rowwise import NONLINEARITIES
 from pallasite.cpu_kernels.library import Library
 
 INPUT_GROUP = 32  # the codes of a row are padded to a multiple of so many inputs
@@ -53,6 +54,11 @@ class Scheme(NamedTuple):
     zeros_are_minimums: bool
     step: float
 
+    @property
+    def words(self) -> Int[np.ndarray, "fields"]:
+        *integers, step = self
+        return np.array([*integers, np.float32(step).view(np.int32)], np.int32)
+
 
 class KernelFormat(NamedTuple):
     kernel: Kernel
@@ -62,11 +68,9 @@ class KernelFormat(NamedTuple):
 
     @property
     def attributes(self) -> dict[str, Any]:
-        types: dict[type, Any] = {int: np.int32, bool: np.bool_, float: np.float32}
-        scheme = {name: types[type(value)](value) for name, value in self.scheme._asdict().items()}
         return {
             "format": np.int32(self.kernel.number),
-            "scheme": scheme,
+            "scheme": self.scheme.words,
             "levels": np.array(self.levels, np.float32),
             "may_round_inputs": np.bool_(self.may_round_inputs),
         }
@@ -80,9 +84,13 @@ def matmul(
     bias: Float[Array, "outputs"] | None,
     format: KernelFormat,
     outputs: int,
-) -> Float[Array, "rows outputs"]:
-    call = jax.ffi.ffi_call(library.target("matmul"), floats(len(x), outputs))
-    return call(x, live_rows, panels, optional(bias), **format.attributes)
+    function: str | None = None,
+    gated: bool = False,
+) -> Float[Array, "rows _outputs"]:
+    """With `function`, the results are activated. Each half of gated outputs must be whole panels."""
+    call = jax.ffi.ffi_call(library.target("matmul"), floats(len(x), outputs // 2 if gated else outputs))
+    activation = np.int32(NONLINEARITIES.index(function) if function else -1)
+    return call(x, live_rows, panels, optional(bias), **format.attributes, activation=activation, gated=gated)
 
 
 def grouped_matmul(

@@ -25,6 +25,7 @@ STATE_FLOPS_A_BYTE = 7 / 4  # the delta rule decays each float32, reads it twice
 
 class Size(NamedTuple):
     bytes: int
+    read: float  # the bytes that products with all of it read
     multiplied: int  # weights in matrices
 
 
@@ -75,12 +76,12 @@ class Footprint:
     def products(self, tokens: float, rows: float) -> Work:
         """The matrix products of one step of so many tokens, of which `rows` go through the head."""
         head = self._sizes.head
-        work = Work(2 * rows * head.multiplied, head.bytes * min(rows, 1)) * self.has_head
+        work = Work(2 * rows * head.multiplied, head.read * min(rows, 1)) * self.has_head
         for layer, count, size in self._layer_kinds:
             share = layer.feed_forward.expert_share
             wanted_share = 1 - (1 - share) ** tokens  # by at least one token, if routing is even
             multiplied = size.dense.multiplied + size.experts.multiplied * share
-            read = size.dense.bytes + size.experts.bytes * wanted_share
+            read = size.dense.read + size.experts.read * wanted_share
             work += Work(2 * tokens * multiplied, read) * count
         return work
 
@@ -155,8 +156,13 @@ def _sizes_of(config: ModelConfig, ops: Ops, formats: WeightFormats, cache_dtype
         tensors = [tensor for tensor in tensors if (len(tensor.shape) == 3) == of_experts]
         matrices = [tensor for tensor in tensors if isinstance(tensor, AnyMatrix)]
         vectors = _bytes([tensor for tensor in tensors if not isinstance(tensor, AnyMatrix)])
-        held = sum(ops.packed_bytes(m) if isinstance(m, Matrix) else m.nbytes for m in matrices)
-        return Size(vectors + held, sum(math.prod(m.shape) for m in matrices))
+        left_plain = vectors + sum(m.nbytes for m in matrices if not isinstance(m, Matrix))
+        packed = [(ops.packed_bytes(m), ops.share_read(m.format)) for m in matrices if isinstance(m, Matrix)]
+        return Size(
+            bytes=left_plain + sum(held for held, _ in packed),
+            read=left_plain + sum(held * share for held, share in packed),
+            multiplied=sum(math.prod(m.shape) for m in matrices),
+        )
 
     layers = tuple(
         LayerSize(

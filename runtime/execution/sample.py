@@ -100,8 +100,8 @@ class SamplePass:
     ) -> Int[Array, "rows columns"]:
         rows = jax.tree.map(lambda column: column[batch.slots], sampler_rows)
         if self.row_by_row:
-            return sampler.sample(batch, rows, token_ids, self.num_known_ids)
-        return sampler.sample_unbranched(batch, rows, token_ids, self.num_known_ids, self.level)
+            return sampler.sample(self.ops, batch, rows, token_ids, self.num_known_ids)
+        return sampler.sample_unbranched(self.ops, batch, rows, token_ids, self.num_known_ids, self.level)
 
 
 def process_logits(

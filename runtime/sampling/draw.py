@@ -7,33 +7,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from pallasite.model.ops.reference import Ops
 from pallasite.runtime.sampling.filters import Floor
 from pallasite.runtime.sampling.rows import Logits, SamplerRows
-
-ARGMAX_BLOCK = 256
 
 
 class _Candidates(NamedTuple):
     tokens: Int[Array, "rows"]
     is_outside: Bool[Array, "rows"]  # of the nucleus
-
-
-def argmax(scores: Logits) -> Int[Array, "rows"]:
-    return jnp.argmax(scores, -1).astype(jnp.int32)
-
-
-def argmax_by_blocks(scores: Logits) -> Int[Array, "rows"]:
-    """The same token, for a CPU. There XLA compares floats one by one, but finds the largest integer with vectors."""
-    num_rows, vocab_size = scores.shape
-    if vocab_size <= 4 * ARGMAX_BLOCK:
-        return argmax(scores)
-    bits = lax.bitcast_convert_type(scores, jnp.int32)
-    integers = np.iinfo(np.int32)
-    ordered = jnp.where(bits < 0, -(bits & integers.max), bits)  # as the floats are, with both zeros equal
-    padded = jnp.pad(ordered, [(0, 0), (0, -vocab_size % ARGMAX_BLOCK)], constant_values=integers.min)
-    blocks = padded.reshape(num_rows, -1, ARGMAX_BLOCK)
-    best = argmax(blocks.max(-1))
-    return best * ARGMAX_BLOCK + argmax(blocks[jnp.arange(num_rows), best])
 
 
 def apply_temperature(scores: Logits, rows: SamplerRows, is_random: Bool[Array, "rows"]) -> Logits:
@@ -50,7 +31,12 @@ def add_noise(
 
 
 def redraw_within_top_p(
-    drawn: Int[Array, "rows"], scores: Logits, noisy: Logits, top_p: Float[Array, "rows"], limited: Bool[Array, "rows"]
+    ops: Ops,
+    drawn: Int[Array, "rows"],
+    scores: Logits,
+    noisy: Logits,
+    top_p: Float[Array, "rows"],
+    limited: Bool[Array, "rows"],
 ) -> Int[Array, "rows"]:
     """A token is outside the nucleus if likelier ones already fill it; then the winner is among those likelier ones.
 
@@ -67,7 +53,7 @@ def redraw_within_top_p(
         return _Candidates(tokens, limited & (weight_ahead > 0) & (weight_ahead >= nucleus_weight))
 
     def redraw(candidates: _Candidates) -> _Candidates:
-        redrawn = argmax_by_blocks(jnp.where(likelier_than(candidates.tokens), noisy, -jnp.inf))
+        redrawn = ops.argmax(jnp.where(likelier_than(candidates.tokens), noisy, -jnp.inf))
         return judged(jnp.where(candidates.is_outside, redrawn, candidates.tokens))
 
     return lax.while_loop(lambda candidates: candidates.is_outside.any(), redraw, judged(drawn)).tokens

@@ -5,8 +5,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from pallasite.model.ops.fixed_order import row_sums
+from pallasite.model.ops.reference import Ops
 from pallasite.runtime.config.sampling_params import MAX_LOGPROBS
-from pallasite.runtime.sampling.draw import argmax_by_blocks
 from pallasite.runtime.sampling.likeliest import likeliest_ids
 from pallasite.runtime.sampling.results import LogprobRows
 from pallasite.runtime.sampling.rows import Logits
@@ -15,7 +15,7 @@ SHORT_ROW = 4096
 
 
 def logprobs_of(
-    logits: Logits, tokens: Int[Array, "rows"], num_top: Int[Array, ""] | None, num_known_ids: int
+    ops: Ops, logits: Logits, tokens: Int[Array, "rows"], num_top: Int[Array, ""] | None, num_known_ids: int
 ) -> LogprobRows:
     """Of the given tokens, and of the `num_top` likeliest. Ids that the tokenizer lacks take no rank.
 
@@ -34,7 +34,7 @@ def logprobs_of(
 
     def add_next_likeliest(place: Int[Array, ""], top_ids: Int[Array, "rows top"]) -> Int[Array, "rows top"]:
         is_left = is_known & ((place == 0) | ranks_behind(top_ids[:, place - 1, None]))
-        return top_ids.at[:, place].set(argmax_by_blocks(jnp.where(is_left, logits, -jnp.inf)))
+        return top_ids.at[:, place].set(ops.argmax(jnp.where(is_left, logits, -jnp.inf)))
 
     if num_top is None:
         top_ids = likeliest_ids(logits[:, :num_known_ids], MAX_LOGPROBS)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from pallasite.runtime.config.sampling_params import MAX_LOGPROBS
 
@@ -43,9 +43,8 @@ def no_logprobs(num_rows: int) -> Int[Array, "rows columns-1"]:
 
 
 def pack_results(
-    logits: Float[Array, "rows vocab"], tokens: Int[Array, "rows"], logprobs: Int[Array, "rows columns-1"]
+    is_finite: Bool[Array, "rows"], tokens: Int[Array, "rows"], logprobs: Int[Array, "rows columns-1"]
 ) -> Int[Array, "rows columns"]:
-    is_finite = jnp.where(jnp.isfinite(logits), 0, 1).max(-1) == 0
     return jnp.concatenate([jnp.where(is_finite, tokens, NOT_FINITE)[:, None], logprobs], axis=1)
 
 

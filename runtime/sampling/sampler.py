@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int, UInt32
 
+from pallasite.model.ops.reference import Ops
+from pallasite.model.ops.reference.logits import argmax
 from pallasite.runtime.sampling import draw, filters, penalties
 from pallasite.runtime.sampling.logprobs import logprobs_of
 from pallasite.runtime.sampling.results import no_logprobs, pack_results
@@ -29,7 +31,7 @@ class SamplerInput(NamedTuple):
 
 
 def sample(
-    batch: SamplerInput, rows: SamplerRows, token_ids: Int[Array, "slots length"], num_known_ids: int
+    ops: Ops, batch: SamplerInput, rows: SamplerRows, token_ids: Int[Array, "slots length"], num_known_ids: int
 ) -> Int[Array, "rows columns"]:
     """Within a prompt the next token is already in `token_ids`, and is only scored."""
     logits, positions = batch.logits, batch.positions
@@ -54,23 +56,24 @@ def sample(
         )
         return lax.cond(
             is_random.any(),
-            lambda: _draw(penalized, rows, positions, is_random),
-            lambda: draw.argmax_by_blocks(penalized),
+            lambda: _draw(ops, penalized, rows, positions, is_random),
+            lambda: ops.argmax(penalized),
         )
 
     is_adjusted = is_random | is_biased | is_penalized
-    chosen = lax.cond(is_adjusted.any(), adjust_and_choose, lambda: draw.argmax_by_blocks(scores))
+    chosen = lax.cond(is_adjusted.any(), adjust_and_choose, lambda: ops.argmax(scores))
     tokens = jnp.where(is_scored, token_ids[batch.slots, positions + 1], chosen)
     num_top = jnp.where(batch.is_live, jnp.where(is_scored, rows.prompt_logprobs, rows.logprobs), -1)
     logprobs = _if_any(
         num_top >= 0,
-        lambda: logprobs_of(logits, tokens, num_top.max(), num_known_ids).packed(),
+        lambda: logprobs_of(ops, logits, tokens, num_top.max(), num_known_ids).packed(),
         otherwise=no_logprobs(len(logits)),
     )
-    return pack_results(logits, tokens, logprobs)
+    return pack_results(ops.all_finite(logits), tokens, logprobs)
 
 
 def sample_unbranched(
+    ops: Ops,
     batch: SamplerInput,
     rows: SamplerRows,
     token_ids: Int[Array, "slots length"],
@@ -83,7 +86,7 @@ def sample_unbranched(
     scores = penalties.ban_unknown_ids(scores, num_known_ids)
     if level == SamplerLevel.PLAIN:
         tokens = _draw_unbranched(scores, rows, positions, filtered=False)
-        return pack_results(logits, tokens, no_logprobs(len(tokens)))
+        return pack_results(ops.all_finite(logits), tokens, no_logprobs(len(tokens)))
 
     if batch.masks is not None:
         scores = penalties.apply_masks(scores, batch.masks)
@@ -95,8 +98,8 @@ def sample_unbranched(
     is_scored = positions + 1 < rows.prompt_length
     tokens = jnp.where(is_scored, token_ids[batch.slots, positions + 1], chosen)
     is_reported = is_scored | (rows.logprobs >= 0)  # the host takes far longer to read a row that has logprobs
-    logprobs = logprobs_of(logits, tokens, None, num_known_ids).packed()
-    return pack_results(logits, tokens, jnp.where(is_reported[:, None], logprobs, 0))
+    logprobs = logprobs_of(ops, logits, tokens, None, num_known_ids).packed()
+    return pack_results(ops.all_finite(logits), tokens, jnp.where(is_reported[:, None], logprobs, 0))
 
 
 def _draw_unbranched(
@@ -108,20 +111,20 @@ def _draw_unbranched(
     if filtered:
         floor = jnp.maximum(floor, filters.top_k_floor(scores, rows.top_k, unrolled=True))
         floor = jnp.maximum(floor, filters.top_p_floor(scores, floor, rows.top_p))
-    return draw.argmax(draw.add_noise(scores, floor, rows, positions, is_random))
+    return argmax(draw.add_noise(scores, floor, rows, positions, is_random))
 
 
 def _draw(
-    scores: Logits, rows: SamplerRows, positions: Int[Array, "rows"], is_random: Bool[Array, "rows"]
+    ops: Ops, scores: Logits, rows: SamplerRows, positions: Int[Array, "rows"], is_random: Bool[Array, "rows"]
 ) -> Int[Array, "rows"]:
     scores = draw.apply_temperature(scores, rows, is_random)
     top_k_floor = filters.top_k_floor(scores, jnp.where(is_random, rows.top_k, 0), unrolled=False)
     floor = jnp.maximum(filters.min_p_floor(rows.min_p), top_k_floor)
     noisy = draw.add_noise(scores, floor, rows, positions, is_random)
-    drawn = draw.argmax_by_blocks(noisy)
+    drawn = ops.argmax(noisy)
     has_top_p = is_random & (rows.top_p < 1)
     return _if_any(
-        has_top_p, lambda: draw.redraw_within_top_p(drawn, scores, noisy, rows.top_p, has_top_p), otherwise=drawn
+        has_top_p, lambda: draw.redraw_within_top_p(ops, drawn, scores, noisy, rows.top_p, has_top_p), otherwise=drawn
     )
 
 

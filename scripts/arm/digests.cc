@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "attention.h"
+#include "compact.h"
 #include "matmul.h"
 #include "simd.h"
 #include "threads.h"
@@ -40,6 +41,10 @@ void check_product(WeightFormat format, int code_bits, int group_size) {
   std::vector<char> panels(divide_up(kOutputs, kPanel) * kPanelBytes);
   for (size_t at = 0; at < panels.size(); at++)
     panels[at] = at % kPanelBytes >= kCodesAt && !has_float_codes ? random_bits() : (random_bits() & 0x8f) | 0x30;
+  if (format == WeightFormat::kBfloat16) {
+    const std::vector<char> plain = panels;
+    pack_bfloat16(reinterpret_cast<const Bfloat16*>(plain.data()), kOutputs, kInputs, panels.data());
+  }
   const int center = code_bits < 8 ? 1 << (code_bits - 1) : 0;
   const Scheme scheme{512,
                       0,
@@ -59,7 +64,7 @@ void check_product(WeightFormat format, int code_bits, int group_size) {
   for (int rows : {1, 3, 29}) {
     const std::vector<float> x = random_floats(rows * kInputs), bias = random_floats(kOutputs);
     std::vector<float> y(rows * kOutputs);
-    matmul(x.data(), rows, weights, bias.data(), y.data());
+    matmul(x.data(), rows, weights, {y.data(), bias.data()});
     print_digest("product", int(format), rows, y);
   }
 }

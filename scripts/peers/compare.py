@@ -5,6 +5,8 @@ Run it on an idle machine. A peer takes part if you name the Python of an enviro
     pip install llama-cpp-python                            # compiles llama.cpp for this processor
     pip install openvino-genai optimum-intel nncf torch     # apart from the rest, since it pins transformers
 
+"At most" is the ratio that decoding would have if it read its weights and its cache at the measured bandwidth.
+
 It converts Llama-architecture checkpoints only. With `--gguf FILE ...` Pallasite and llama.cpp read those very files,
 and the table also has the time that loading takes, and the peak of memory above that of the imported engine.
 """
@@ -83,12 +85,19 @@ def figures_of(engine: str, command: Command) -> Figures:
 def print_table(label: str, commands: dict[str, Command], rounds: int, with_loading: bool) -> None:
     turns = [{engine: figures_of(engine, command) for engine, command in commands.items()} for _ in range(rounds)]
     ours, *peers = commands
-    print(f"\n| {label} | {' | '.join(commands)} | Ratio |\n{'|---' * (len(commands) + 2)}|")
-    for work in turns[0][ours] if with_loading else [*PREFILLS, *DECODES]:
+    print(f"\n| {label} | {' | '.join(commands)} | Ratio | At most |\n{'|---' * (len(commands) + 3)}|")
+
+    def ratio(our_figure: str, peer: str, work: str) -> str:
+        if our_figure not in turns[0][ours]:
+            return ""
+        return f"{statistics.median(turn[ours][our_figure] / turn[peer][work] for turn in turns):.2f}"
+
+    for work in turns[0][peers[0]] if with_loading else [*PREFILLS, *DECODES]:
         medians = {engine: statistics.median(turn[engine][work] for turn in turns) for engine in commands}
         fastest = max(peers, key=medians.__getitem__)
-        ratio = statistics.median(turn[ours][work] / turn[fastest][work] for turn in turns)
-        print(f"| {work} | {' | '.join(f'{value:.1f}' for value in medians.values())} | {ratio:.2f} |", flush=True)
+        cells = [f"{value:.1f}" for value in medians.values()]
+        cells += [ratio(work, fastest, work), ratio(f"limit of {work}", fastest, work)]
+        print(f"| {work} | {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:

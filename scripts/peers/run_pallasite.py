@@ -4,9 +4,12 @@ import sys
 import time
 
 import jax
-from workloads import Engine, Prompts, cost_of_loading, print_figures
+from workloads import DECODE_STEPS, DECODES, Engine, Prompts, cost_of_loading, print_figures
 
 from pallasite import LLM, SamplingParams
+from pallasite.llm import engine_of
+from pallasite.plan.footprint import Footprint
+from pallasite.plan.peaks import cpu_bandwidth
 
 
 class Pallasite(Engine):
@@ -19,6 +22,19 @@ class Pallasite(Engine):
         params, start = SamplingParams(max_tokens=new_tokens, temperature=0, ignore_eos=True), time.perf_counter()
         self.llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
         return time.perf_counter() - start
+
+    def limits(self) -> dict[str, float]:
+        model = engine_of(self.llm).model
+        footprint = Footprint(model.config, model.ops, model.formats, model.cache_dtype, step_tokens=1)
+
+        def step_bytes(count: int, context: int) -> float:
+            return (
+                footprint.products(count, count) + footprint.attention(context + DECODE_STEPS // 2, 1) * count
+            ).bytes
+
+        return {
+            work: count * cpu_bandwidth() / step_bytes(count, context) for work, (count, context) in DECODES.items()
+        }
 
 
 if __name__ == "__main__":

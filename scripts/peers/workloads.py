@@ -29,6 +29,10 @@ class Engine(ABC):
             self.seconds(prompts, tokens)
         return self.seconds(prompts, 1 + DECODE_STEPS) - self.seconds(prompts, 1)
 
+    def limits(self) -> dict[str, float]:
+        """For each kind of decoding, the tokens a second at which it would take all of the memory's bandwidth."""
+        return {}
+
 
 def print_figures(engine: Engine) -> None:
     """Tokens a second, and the cost of loading, as a line of JSON."""
@@ -40,7 +44,8 @@ def print_figures(engine: Engine) -> None:
         engine.seconds(prompts(1, length % CHUNK or CHUNK), 1)
     rates = {name: length / engine.seconds(prompts(1, length), 1) for name, length in PREFILLS.items()}
     rates |= {name: n * DECODE_STEPS / engine.decode_seconds(prompts(n, at)) for name, (n, at) in DECODES.items()}
-    print(json.dumps(rates | engine.loading))
+    limits = {f"limit of {work}": rate for work, rate in engine.limits().items()}
+    print(json.dumps(rates | limits | engine.loading))
 
 
 @contextmanager

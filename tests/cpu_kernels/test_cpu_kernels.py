@@ -63,7 +63,7 @@ def test_linear_is_right_and_ignores_padding(name, format):
     linear, packed = jax.jit(ops.linear), ops.pack(matrix)
     whole = np.asarray(linear(x, packed, live(140), bias))
     np.testing.assert_allclose(whole, expected, atol=5e-4)
-    for count in (*range(1, 14), 65):
+    for count in (*range(1, 14), 16, 17, 65):
         padded = np.where(np.arange(140)[:, None] < count, x, np.nan)
         np.testing.assert_array_equal(np.asarray(linear(padded, packed, live(count), bias))[:count], whole[:count])
     np.testing.assert_allclose(jax.jit(ops.linear)(x[:1], packed, live(1), bias), expected[:1], atol=5e-4)
@@ -142,6 +142,23 @@ def test_activations_match_their_formulas(name, function):
     expected = FUNCTIONS[function](SPREAD.astype(float))
     np.testing.assert_allclose(plain, expected, rtol=1e-5, atol=3e-5)
     np.testing.assert_allclose(gated, expected[:, :75] * SPREAD[:, 75:], rtol=1e-5, atol=3e-5)
+
+
+@pytest.mark.parametrize(("format", "outputs"), [("bfloat16", 192), ("int8", 192), ("int4", 70)])
+@pytest.mark.parametrize("name", EVERY_BUILD)
+def test_activating_within_a_product_gives_the_bits_of_activating_after_it(name, format, outputs):
+    ops, x, bias = EVERY_BUILD[name], normal(70, 100), normal(outputs)
+    activations = [Activation("silu", gated=True), Activation("gelu", gated=False)]
+
+    @jax.jit
+    def both_ways(packed, batch):
+        y = ops.linear(x, packed, batch, bias)
+        return [(ops.linear(x, packed, batch, bias, each), ops.activate(y, each, batch)) for each in activations]
+
+    packed = ops.pack(matrix_in(format, outputs, 100))
+    for count in (1, 16, 70):
+        for within, after in both_ways(packed, live(count)):
+            np.testing.assert_array_equal(np.asarray(within)[:count], np.asarray(after)[:count])
 
 
 def dense_attention(qkv, angles, spec, cache_dtype):

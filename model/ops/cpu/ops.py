@@ -3,13 +3,15 @@
 from dataclasses import dataclass, field
 
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from pallasite.cpu_kernels.calls import low_rank, recurrence, rowwise
 from pallasite.cpu_kernels.calls.buffers import allocate
+from pallasite.cpu_kernels.calls.logits import all_finite, argmax
 from pallasite.cpu_kernels.library import Library
 from pallasite.cpu_kernels.panels import Arena
 from pallasite.model.formats.matrix import AnyMatrix, Matrix, PackedMatrix, as_packed, as_plain
+from pallasite.model.formats.weight_format import WeightFormat
 from pallasite.model.ops.attention_types import AttentionSpec, KVPages, KVShape, Rotation
 from pallasite.model.ops.batch import Batch, ExpertBatch, FlatBatch
 from pallasite.model.ops.cpu import attention, latent_attention, mamba, products
@@ -47,6 +49,9 @@ class CpuOps(Ops):
     def packed_bytes(self, matrix: Matrix) -> int:
         return products.packed_bytes(self.library, matrix)
 
+    def share_read(self, format: WeightFormat) -> float:
+        return products.share_read(self.library, format)
+
     def lookup(self, matrix: AnyMatrix, ids: Int[Array, "tokens"]) -> Float[Array, "tokens inputs"]:
         return products.lookup(self.library, as_packed(matrix), ids)
 
@@ -58,8 +63,7 @@ class CpuOps(Ops):
         bias: Float[Array, "outputs"] | None = None,
         activation: Activation | None = None,
     ) -> Float[Array, "tokens _outputs"]:
-        y = products.linear(self.library, x, as_packed(matrix), batch, bias)
-        return self.activate(y, activation, batch) if activation else y
+        return products.linear(self.library, x, as_packed(matrix), batch, bias, activation)
 
     def grouped_linear(
         self, x: Float[Array, "rows inputs"], matrices: AnyMatrix, batch: ExpertBatch
@@ -111,6 +115,14 @@ class CpuOps(Ops):
         self, y: Float[Array, "tokens outputs"], activation: Activation, batch: Batch
     ) -> Float[Array, "tokens _outputs"]:
         return rowwise.activate(self.library, y, batch.live_rows, activation.function, activation.gated)
+
+    # Logits
+
+    def argmax(self, scores: Float[Array, "rows vocab"]) -> Int[Array, "rows"]:
+        return argmax(self.library, scores.astype(np.float32))
+
+    def all_finite(self, logits: Float[Array, "rows vocab"]) -> Bool[Array, "rows"]:
+        return all_finite(self.library, logits.astype(np.float32))
 
     # Attention
 

@@ -10,13 +10,15 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from pallasite.cpu_kernels import panels
+from pallasite.cpu_kernels.calls import compact, rowwise
 from pallasite.cpu_kernels.calls import products as kernels
 from pallasite.cpu_kernels.library import Library
 from pallasite.model.formats.catalog import GROUP_SIZES
 from pallasite.model.formats.matrix import AnyMatrix, Matrix, PackedMatrix, as_packed
-from pallasite.model.formats.weight_format import MIXED, Minimum, WeightFormat, ZeroPoint
+from pallasite.model.formats.weight_format import BFLOAT16, MIXED, Minimum, WeightFormat, ZeroPoint
 from pallasite.model.ops import mixed
 from pallasite.model.ops.batch import Batch, ExpertBatch
+from pallasite.model.ops.reference import Activation
 
 # Rounding the inputs of a narrow matrix saves little time, and in a router or a gate it would change choices.
 MOST_OUTPUTS_UNROUNDED = 512
@@ -25,17 +27,23 @@ MOST_OUTPUTS_UNROUNDED = 512
 def pack(library: Library, matrix: Matrix, arena: panels.Arena) -> PackedMatrix:
     if matrix.format == MIXED:
         return mixed.pack(matrix, partial(pack, library, arena=arena))
-    layout = _panel_layout(library, matrix)
-    arrays = {name: np.asarray(array) for name, array in matrix.arrays.items()}
-    if padding := layout.parts["codes"].items - matrix.codes.shape[-1]:
-        arrays["codes"] = np.pad(arrays["codes"], [(0, 0)] * (len(matrix.shape) - 1) + [(0, padding)])
-    packed = jax.device_put(layout.pack(arrays, arena), may_alias=True)
-    return PackedMatrix(packed, matrix.format, matrix.shape)
+    packed = arena.take(_packed_shape(library, matrix))
+    if matrix.format == BFLOAT16:
+        compact.pack(library, np.asarray(matrix.values), into=packed)
+    else:
+        layout = _panel_layout(library, matrix)
+        arrays = {name: np.asarray(array) for name, array in matrix.arrays.items()}
+        if padding := layout.parts["codes"].items - matrix.codes.shape[-1]:
+            arrays["codes"] = np.pad(arrays["codes"], [(0, 0)] * (len(matrix.shape) - 1) + [(0, padding)])
+        layout.pack(arrays, into=packed)
+    return PackedMatrix(jax.device_put(packed, may_alias=True), matrix.format, matrix.shape)
 
 
 def unpack(library: Library, matrix: PackedMatrix) -> Matrix:
     if matrix.format == MIXED:
         return mixed.unpack(matrix, lambda part: unpack(library, as_packed(part)))
+    if matrix.format == BFLOAT16:
+        return Matrix.of(compact.unpack(library, np.ascontiguousarray(matrix.packed), matrix.shape))
     arrays = _panel_layout(library, matrix).unpack(np.asarray(matrix.packed), outputs=matrix.shape[-2])
     return _without_padding(arrays, matrix)
 
@@ -43,14 +51,18 @@ def unpack(library: Library, matrix: PackedMatrix) -> Matrix:
 def packed_bytes(library: Library, matrix: Matrix) -> int:
     if matrix.format == MIXED:
         return mixed.packed_bytes(matrix, partial(packed_bytes, library))
-    *experts, outputs, _ = matrix.shape
-    panel_count = math.prod(experts) * math.ceil(outputs / library.panel_width)
-    return panel_count * _panel_layout(library, matrix).panel_bytes
+    return math.prod(_packed_shape(library, matrix))
+
+
+def share_read(library: Library, format: WeightFormat) -> float:
+    return compact.share_read(library) if format == BFLOAT16 else 1.0
 
 
 def lookup(library: Library, matrix: PackedMatrix, ids: Int[Array, "tokens"]) -> Float[Array, "tokens inputs"]:
     if matrix.format == MIXED:
         return mixed.lookup(matrix, ids, lambda part, ids: lookup(library, as_packed(part), ids))
+    if matrix.format == BFLOAT16:
+        return compact.rows(library, matrix.packed, matrix.shape, ids)
     arrays = _panel_layout(library, matrix).rows(matrix.packed, ids)
     return _without_padding(arrays, matrix).dequantize(jnp.float32)
 
@@ -61,11 +73,21 @@ def linear(
     matrix: PackedMatrix,
     batch: Batch,
     bias: Float[Array, "outputs"] | None,
-) -> Float[Array, "tokens outputs"]:
+    activation: Activation | None = None,
+) -> Float[Array, "tokens _outputs"]:
+    outputs, _ = matrix.shape
+    if activation and not _activates_as_it_stores(library, matrix, activation):
+        return rowwise.activate(library, linear(library, x, matrix, batch, bias), batch.live_rows, *activation)
     if matrix.format == MIXED:
         return mixed.product(x, matrix, lambda x, part: linear(library, x, as_packed(part), batch, None), bias)
+    format = _kernel_format(library, matrix)
+    return kernels.matmul(library, x, batch.live_rows, matrix.packed, bias, format, outputs, *activation or ())
+
+
+def _activates_as_it_stores(library: Library, matrix: PackedMatrix, activation: Activation) -> bool:
     outputs, _ = matrix.shape
-    return kernels.matmul(library, x, batch.live_rows, matrix.packed, bias, _kernel_format(library, matrix), outputs)
+    has_whole_halves = outputs % (2 * library.panel_width) == 0
+    return matrix.format != MIXED and (has_whole_halves or not activation.gated)
 
 
 def grouped_linear(
@@ -114,6 +136,13 @@ def _kernel_format(library: Library, matrix: PackedMatrix) -> kernels.KernelForm
     levels = tuple(level / step for level in format.levels or range(16))
     may_round_inputs = library.may_round_inputs and matrix.shape[-2] > MOST_OUTPUTS_UNROUNDED
     return kernels.KernelFormat(_kernel(format), scheme, levels, may_round_inputs)
+
+
+def _packed_shape(library: Library, matrix: Matrix) -> tuple[int, ...]:
+    *experts, outputs, _ = matrix.shape
+    directory_bytes = panels.CACHE_LINE if matrix.format == BFLOAT16 else 0  # for each panel; see matmul.h
+    panel_bytes = _panel_layout(library, matrix).panel_bytes + directory_bytes
+    return *experts, math.ceil(outputs / library.panel_width), panel_bytes
 
 
 def _panel_layout(library: Library, matrix: AnyMatrix) -> panels.Layout:

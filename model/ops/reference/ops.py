@@ -7,9 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from pallasite.model.formats.matrix import AnyMatrix, Matrix, as_plain
+from pallasite.model.formats.weight_format import WeightFormat
 from pallasite.model.ops.attention_types import AttentionSpec, KVPages, KVShape, Rotation
 from pallasite.model.ops.batch import Batch, ExpertBatch, FlatBatch
 from pallasite.model.ops.latent_types import LatentInputs, LatentSpec
@@ -17,6 +18,7 @@ from pallasite.model.ops.low_rank_types import SlotTerms
 from pallasite.model.ops.mamba_types import MambaSpec, MambaWeights
 from pallasite.model.ops.reference import attention, delta_rule, latent_attention, mamba, products, recurrence, rowwise
 from pallasite.model.ops.reference.latent_attention import AbsorbedQueries
+from pallasite.model.ops.reference.logits import all_finite, argmax_by_blocks
 from pallasite.model.ops.reference.low_rank import low_rank_product
 from pallasite.model.ops.reference.pages import new_pages
 from pallasite.model.ops.reference.products import total
@@ -62,6 +64,10 @@ class Ops:
     def packed_bytes(self, matrix: Matrix) -> int:
         """The size of what `pack` would make. The matrix's arrays may be mere shapes."""
         return matrix.nbytes
+
+    def share_read(self, format: WeightFormat) -> float:
+        """How much of a packed matrix a product reads, if its weights are like a trained model's."""
+        return 1.0
 
     def lookup(self, matrix: AnyMatrix, ids: Int[Array, "tokens"]) -> Float[Array, "tokens inputs"]:
         """Rows of a matrix, in float32."""
@@ -151,6 +157,15 @@ class Ops:
         self, y: Float[Array, "tokens outputs"], activation: Activation, batch: Batch
     ) -> Float[Array, "tokens _outputs"]:
         return rowwise.activate(y, activation).astype(self.dtype)
+
+    # Logits
+
+    def argmax(self, scores: Float[Array, "rows vocab"]) -> Int[Array, "rows"]:
+        """The first of each row's largest."""
+        return argmax_by_blocks(scores)
+
+    def all_finite(self, logits: Float[Array, "rows vocab"]) -> Bool[Array, "rows"]:
+        return all_finite(logits)
 
     # Attention
 

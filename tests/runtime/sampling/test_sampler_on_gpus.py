@@ -1,5 +1,6 @@
 """The unbranched sampler that GPUs use, against a sort and against the general sampler, and the choice of one."""
 
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 from pallasite import LLM, SamplingParams
+from pallasite.model.ops.reference import Ops
 from pallasite.runtime.cache.geometry import CacheGeometry
 from pallasite.runtime.config.sampling_params import NEUTRAL
 from pallasite.runtime.execution.programs import Programs
@@ -22,8 +24,8 @@ from pallasite.runtime.sampling.rows import SamplerLevel, sampler_row
 
 ROWS, VOCAB, SAMPLABLE = 600, 90, 80
 
-unbranched = jax.jit(sampler.sample_unbranched, static_argnums=(3, 4))
-general = jax.jit(sampler.sample, static_argnums=3)
+unbranched = jax.jit(partial(sampler.sample_unbranched, Ops()), static_argnums=(3, 4))
+general = jax.jit(partial(sampler.sample, Ops()), static_argnums=3)
 
 
 def sorted_choice(logits, noise, temperature, min_p, top_k, top_p):

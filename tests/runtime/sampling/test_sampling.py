@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 
-import jax
 import numpy as np
 import pytest
 from scipy import special, stats
 from tiny import EOS, random_prompt
 
 from pallasite import SamplingParams
-from pallasite.runtime.sampling.draw import argmax_by_blocks, gumbel_noise
+from pallasite.runtime.sampling.draw import gumbel_noise
 
 PROMPT = random_prompt(5)
 TOKENS = 258
@@ -129,15 +128,3 @@ def test_samples_differ_by_index_and_by_seed_but_repeat(llm):
     three, two, *others = ([tuple(o.token_ids) for o in r.outputs] for r in llm.generate([PROMPT] * 5, params))
     assert three[:2] == two
     assert len({*three, *(other[0] for other in others)}) == 6
-
-
-@pytest.mark.parametrize("vocab_size", [2048, 3001])
-def test_the_argmax_by_blocks_is_the_first_of_the_largest(vocab_size):
-    scores = np.random.default_rng(0).normal(size=(40, vocab_size)).astype(np.float32)
-    scores[:20] -= 10  # negative floats' bits are in the opposite order
-    scores[10:30] = scores[10:30].round()  # ties
-    scores[:3] = -np.inf
-    scores[1, -1] = np.finfo(np.float32).min
-    scores[2, [300, 700]] = -0.0, 0.0
-    scores[3, 255] = np.inf
-    assert jax.jit(argmax_by_blocks)(scores).tolist() == scores.argmax(-1).tolist()

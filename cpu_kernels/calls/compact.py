@@ -1,0 +1,59 @@
+"""The functions of compact.h, for matrices of bfloat16."""
+
+import ctypes
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, BFloat16, Float32, Int, UInt8
+
+from pallasite.cpu_kernels.library import Library
+
+COMPACT_SHARE = 12 / 16
+
+
+def share_read(library: Library) -> float:
+    """How much of a trained matrix's bytes a product reads."""
+    return COMPACT_SHARE if _declared(library).pallasite_compacts_bfloat16() else 1.0
+
+
+def pack(
+    library: Library,
+    weights: BFloat16[np.ndarray, "*experts outputs inputs"],
+    into: UInt8[np.ndarray, "*experts panels bytes"],
+) -> None:
+    for expert in np.ndindex(weights.shape[:-2]):
+        own = np.ascontiguousarray(weights[expert])
+        _declared(library).pallasite_pack_bfloat16(own.ctypes.data, *own.shape, into[expert].ctypes.data)
+
+
+def unpack(
+    library: Library, panels: UInt8[np.ndarray, "*experts panels bytes"], shape: tuple[int, ...]
+) -> BFloat16[np.ndarray, "*experts outputs inputs"]:
+    outputs, inputs = shape[-2:]
+    weights, ids = np.empty(shape, jnp.bfloat16), np.arange(outputs, dtype=np.int32)
+    read_rows = _declared(library).pallasite_read_bfloat16_rows
+    for expert in np.ndindex(shape[:-2]):
+        read_rows(panels[expert].ctypes.data, outputs, inputs, ids.ctypes.data, outputs, weights[expert].ctypes.data)
+    return weights
+
+
+def rows(
+    library: Library, panels: UInt8[Array, "panels bytes"], shape: tuple[int, ...], ids: Int[Array, "rows"]
+) -> Float32[Array, "rows inputs"]:
+    outputs, inputs = shape
+    call = jax.ffi.ffi_call(library.target("bfloat16_rows"), jax.ShapeDtypeStruct((len(ids), inputs), np.uint16))
+    bits = call(panels, ids.astype(np.int32), outputs=np.int64(outputs))
+    return lax.bitcast_convert_type(bits.astype(np.uint32) << 16, np.float32)
+
+
+@functools.cache
+def _declared(library: Library) -> ctypes.CDLL:
+    functions, address, count = library.functions, ctypes.c_void_p, ctypes.c_int64
+    functions.pallasite_compacts_bfloat16.restype = ctypes.c_bool
+    functions.pallasite_pack_bfloat16.argtypes = [address, count, count, address]
+    functions.pallasite_read_bfloat16_rows.argtypes = [address, count, count, address, count, address]
+    functions.pallasite_pack_bfloat16.restype = functions.pallasite_read_bfloat16_rows.restype = None
+    return functions
