@@ -57,6 +57,8 @@ class Generation:
     prefill_8_bit: AttentionTile  # decoding an 8-bit cache takes registers
     decode: tuple[tuple[str, AttentionTile], ...]  # by back end, fastest first
     latent_attention: AttentionTile
+    # Formats, each with a tile's rows, whose products take one stage less than the tile has.
+    shallower: tuple[tuple[str, int], ...] = ()
 
     def preferring(self, backend: str) -> "Generation":
         """The same table with one back end's entries first, even where they are slower."""
@@ -113,16 +115,28 @@ HOPPER = Generation(
     latent_attention=AttentionTile(16, 2, 8, blocks=264),
 )
 
+AMPERE = _untuned("ampere", 101_376, Target(), blocks=432)
 ADA = _untuned("ada", 101_376, Target(native_fp8=True), blocks=256)
 BLACKWELL = _untuned("blackwell", 232_448, Target(native_fp8=True), blocks=592)
 UNFUSED_FP8 = MatmulRule("triton", ("float8_e4m3fn",), 256, BLACKWELL.matmul[1].tile._replace(fuses_activation=False))
 
-# Ada and Blackwell depart from the common tiles only where ptxas would spill.
+# All but Hopper depart from the common tiles only where ptxas would spill.
 GENERATIONS = {
-    "ampere": _untuned("ampere", 101_376, Target(), blocks=432),
-    "ada": replace(ADA, prefill=ADA.prefill_8_bit),
+    "ampere": replace(AMPERE, shallower=(("fp8_g128", 64),)),
+    "ada": replace(
+        ADA,
+        prefill=ADA.prefill_8_bit,
+        shallower=(
+            *((format, 16) for format in ("int4", "q8_0", "iq4_nl")),
+            *((format, 64) for format in ("fp8_g128", "int8_g32_float32_zeros", "iq1", "iq2")),
+        ),
+    ),
     "hopper": HOPPER,
-    "blackwell": replace(BLACKWELL, matmul=(BLACKWELL.matmul[0], UNFUSED_FP8, BLACKWELL.matmul[1])),
+    "blackwell": replace(
+        BLACKWELL,
+        matmul=(BLACKWELL.matmul[0], UNFUSED_FP8, BLACKWELL.matmul[1]),
+        shallower=(("fp8_g128", 16), ("iq3_xxs", 16)),
+    ),
 }
 
 

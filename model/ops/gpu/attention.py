@@ -123,6 +123,7 @@ def _fit_tile(kernels: KernelSet, tile: AttentionTile, pages: KVPages) -> Attent
         return tile
     rows = max(16, tile.rows * TUNED_HEAD_BYTES // head_bytes)
     most_stages = (kernels.generation.shared_bytes - rows * head_bytes) // (2 * PAGE_SIZE * head_bytes)
-    is_crowded = padded_head_size > 256 or (padded_head_size == 256 and pages.key_scales is not None)
+    is_heavy = pages.key_scales is not None or tile.rows > 16
+    is_crowded = padded_head_size > 256 or (padded_head_size == 256 and is_heavy)
     warps = max(tile.warps, 8) if is_crowded else tile.warps  # fewer would spill their sums
     return tile._replace(rows=rows, warps=warps, stages=max(1, min(tile.stages, most_stages)))

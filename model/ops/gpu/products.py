@@ -153,12 +153,13 @@ def _suits_mosaic(matrix: AnyMatrix, tile: MatmulTile, gated: bool, dtype: str) 
 
 
 def _fit_tile(kernels: KernelSet, tile: MatmulTile, format: WeightFormat, gated: bool) -> MatmulTile:
-    """The table's tile, with no more stages than shared memory holds."""
+    """The table's tile, with no more stages than shared memory and the registers hold."""
     weight_bytes = tile.outputs * (1 + gated) * format.code_bits / 8
     activation_bytes = tile.rows * jnp.dtype(kernels.dtype).itemsize
     stage_bytes = tile.depth * (weight_bytes + activation_bytes)
     most_stages = int(0.9 * kernels.generation.shared_bytes / stage_bytes)
-    return tile._replace(stages=max(1, min(tile.stages, most_stages)))
+    stages = min(tile.stages, most_stages) - ((format.name, tile.rows) in kernels.generation.shallower)
+    return tile._replace(stages=max(1, stages))
 
 
 def _kernel_weights(matrix: AnyMatrix) -> KernelWeights:
