@@ -43,7 +43,8 @@ def as_the_kernel_reads(x, ops, format):
     groups = np.pad(x, ((0, 0), (0, -x.shape[1] % 32))).reshape(len(x), -1, 32)
     paired = format != "int4" and ops.library.instruction_set in ("avx2", "avx512bw")  # a pair's sum fits too
     reach = np.concatenate([groups, groups[..., ::2] + groups[..., 1::2]], -1) if paired else groups
-    scales = np.abs(reach).max(-1, keepdims=True) / np.float32(127)
+    leaves_room = format == "int4" and ops.library.instruction_set == "avx512_bf16"  # for a code, in the same byte
+    scales = np.abs(reach).max(-1, keepdims=True) / np.float32(120 if leaves_room else 127)
     return (np.rint(groups * (1 / scales)) * scales).reshape(len(x), -1)[:, : x.shape[1]]
 
 
@@ -53,6 +54,15 @@ def test_the_largest_int8_products_do_not_saturate(name):
     matrix = quantize(Matrix.of(signs * np.ones(64, np.float32)), INT8)
     x = np.float32([[1] * 64, [-1] * 64, [63.5] * 64, [126.5, 0.5] * 32, [-125.5, -1.5] * 32])
     np.testing.assert_allclose(ops.linear(x, ops.pack(matrix), live(5)), x.sum(1, keepdims=True) * signs.T, rtol=0.01)
+
+
+@pytest.mark.parametrize("name", EVERY_BUILD)
+def test_the_largest_int4_codes_and_inputs_do_not_wrap_around(name):
+    ops, rng = EVERY_BUILD[name], np.random.default_rng(0)
+    matrix = quantize(Matrix.of(rng.choice(np.float32([-1, 1]), (8, 64))), FORMATS["int4"])
+    x = rng.choice(np.float32([-1, 1]), (40, 64))
+    expected = x @ np.asarray(matrix.dequantize("float32")).T
+    np.testing.assert_allclose(ops.linear(x, ops.pack(matrix), live(40)), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("format", FORMATS)
