@@ -19,6 +19,7 @@ constexpr bool kCompactsBfloat16 = false;
 
 // `weights` is [outputs, inputs].
 void pack_bfloat16(const Bfloat16* weights, int64_t outputs, int64_t inputs, char* packed);
+// An id outside the matrix gives its nearest row.
 void read_bfloat16_rows(const char* packed, int64_t outputs, int64_t inputs, const int32_t* ids, int64_t count,
                         Bfloat16* rows);
 

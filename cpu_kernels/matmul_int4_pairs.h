@@ -14,7 +14,7 @@ struct PairedInt4Kernel : PanelKernel {
   static constexpr int kPairs = Int4Block::Group::kSteps / 2;
   // A product takes an unsigned byte and a signed one. These move each sum into its range.
   static constexpr int8_t kFirstShift = kLargestInt4Input, kSecondShift = -8;
-  static_assert(kGroup == 2 * kLanes);
+  static_assert(2 * kFirstShift + 15 <= UINT8_MAX && kGroup == 2 * kLanes);
 
   using HalfGroup = VectorOf<uint8_t>::Type;
   using AllBytes = VectorOf<uint8_t, sizeof(Ints)>::Type;

@@ -11,7 +11,7 @@ namespace pallasite {
 
 // Of a block of prepared rows, for each of which the weights are read again. It stays in the L2 cache, which is larger
 // on every processor with AMX. Zen 5 reads its L3 cache fast enough.
-inline int64_t input_block_bytes() {
+static inline int64_t input_block_bytes() {
 #if defined(PALLASITE_AMX)
   return 768 << 10;
 #else

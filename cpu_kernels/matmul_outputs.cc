@@ -7,10 +7,10 @@ namespace pallasite {
 PanelOutputs::PanelOutputs(const PackedMatrix& weights, const Results& results, int64_t panel)
     : width_(weights.outputs / results.halves()) {
   const int64_t first = panel * kPanel;
-  is_gated_ = first >= width_;
-  const int64_t column = is_gated_ ? first - width_ : first;
+  follows_gate_ = first >= width_;
+  const int64_t column = follows_gate_ ? first - width_ : first;
   y_ = results.y + column, count_ = width_ - column;
-  if (!is_gated_) activation_ = results.activation;
+  if (!follows_gate_) activation_ = results.activation;
 
   const bool has_row_scales = weights.format == WeightFormat::kInt8 || weights.format == WeightFormat::kFp8;
   const float* row_scales = reinterpret_cast<const float*>(weights.panel(panel));
@@ -41,7 +41,8 @@ INLINE void PanelOutputs::store_rows(const float* sums, int64_t first_row, int r
 }
 
 void PanelOutputs::store(const float* sums, int64_t first_row, int rows) const {
-  if (is_gated_) return store_rows(sums, first_row, rows, [](Floats x, const float* gate) { return load(gate) * x; });
+  if (follows_gate_)
+    return store_rows(sums, first_row, rows, [](Floats x, const float* gate) { return load(gate) * x; });
   if (!activation_) return store_rows(sums, first_row, rows, [](Floats x, const float*) { return x; });
   store_rows(sums, first_row, rows, [function = *activation_](Floats x, const float*) { return apply(function, x); });
 }

@@ -28,7 +28,7 @@ class PanelOutputs {
   float* y_;
   int64_t width_, count_;  // of a row of the results, and from this panel's first column on
   std::optional<Nonlinearity> activation_;
-  bool is_gated_;
+  bool follows_gate_;
 };
 
 }  // namespace pallasite

@@ -13,7 +13,7 @@ constexpr int kTableBits = 14;
 
 // Threads may race on one, and two matrices may share one. At worst that makes a wrong guess.
 struct Span {
-  std::atomic<uintptr_t> start{0}, part_bytes{0}, parts{1};
+  std::atomic<uintptr_t> start{0}, part_bytes{0}, parts{0};
 
   void set(uintptr_t new_start, uintptr_t new_part_bytes, uintptr_t new_parts) {
     part_bytes.store(new_part_bytes, std::memory_order_relaxed);
@@ -41,7 +41,7 @@ void matrix_was_read(const void* start, int64_t bytes, int parts) {
 
 bool ReadAhead::fetch_some() {
   if (const uintptr_t matrix = expected.start; matrix != matrix_) {
-    matrix_ = matrix, parts_ = expected.parts, part_bytes_ = expected.part_bytes;
+    matrix_ = matrix, parts_ = std::max<uintptr_t>(expected.parts, 1), part_bytes_ = expected.part_bytes;
     const uintptr_t stretch = part_bytes_ / threads_;
     next_ = matrix + stretch * thread_;
     end_ = next_ + std::min(stretch, kMostBytes / parts_);

@@ -24,9 +24,12 @@ def pack(
     weights: BFloat16[np.ndarray, "*experts outputs inputs"],
     into: UInt8[np.ndarray, "*experts panels bytes"],
 ) -> None:
-    for expert in np.ndindex(weights.shape[:-2]):
+    *experts, outputs, inputs = weights.shape
+    has_room = into.shape[:-1] == (*experts, -(-outputs // library.panel_width))
+    assert weights.dtype == jnp.bfloat16 and has_room and into.shape[-1] > 2 * inputs * library.panel_width
+    for expert in np.ndindex(*experts):
         own = np.ascontiguousarray(weights[expert])
-        _declared(library).pallasite_pack_bfloat16(own.ctypes.data, *own.shape, into[expert].ctypes.data)
+        _declared(library).pallasite_pack_bfloat16(own.ctypes.data, outputs, inputs, into[expert].ctypes.data)
 
 
 def unpack(
@@ -44,7 +47,8 @@ def rows(
     library: Library, panels: UInt8[Array, "panels bytes"], shape: tuple[int, ...], ids: Int[Array, "rows"]
 ) -> Float32[Array, "rows inputs"]:
     outputs, inputs = shape
-    call = jax.ffi.ffi_call(library.target("bfloat16_rows"), jax.ShapeDtypeStruct((len(ids), inputs), np.uint16))
+    result = jax.ShapeDtypeStruct((len(ids), inputs), np.uint16)
+    call = jax.ffi.ffi_call(library.target("bfloat16_rows"), result, vmap_method="sequential")
     bits = call(panels, ids.astype(np.int32), outputs=np.int64(outputs))
     return lax.bitcast_convert_type(bits.astype(np.uint32) << 16, np.float32)
 

@@ -76,7 +76,7 @@ class Schedule:
 
     def steps(self, epoch: int) -> list[list[Row]]:
         order = np.random.default_rng([self.seed, epoch]).permutation(len(self.examples))
-        rows = self.packer.rows([self.examples[index] for index in order])
+        rows = self.packer.rows([self.examples[index] for index in order.tolist()])
         num_batches = -(-len(rows) // self.packer.num_rows)
         num_steps = min(num_batches, -(-len(self.examples) // self.batch_size))
         ends = [num_batches * step // num_steps * self.packer.num_rows for step in range(num_steps + 1)]

@@ -148,7 +148,7 @@ class ModelRunner:
         has_changed = False
         for sequence in plan.admitted:
             slot = NO_ADAPTER if sequence.adapter_slot is None else sequence.adapter_slot
-            has_changed |= self._adapter_slots[sequence.slot] != slot
+            has_changed |= bool(self._adapter_slots[sequence.slot] != slot)
             self._adapter_slots[sequence.slot] = slot
         if has_changed:
             self._on_every_host(Worker.assign_adapters, self._adapter_slots)

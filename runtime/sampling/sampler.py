@@ -111,6 +111,7 @@ def _draw_unbranched(
     if filtered:
         floor = jnp.maximum(floor, filters.top_k_floor(scores, rows.top_k, unrolled=True))
         floor = jnp.maximum(floor, filters.top_p_floor(scores, floor, rows.top_p))
+    # One reduction is one launch, where `ops.argmax` takes several.
     return argmax(draw.add_noise(scores, floor, rows, positions, is_random))
 
 

@@ -77,11 +77,13 @@ def linear(
 ) -> Float[Array, "tokens _outputs"]:
     outputs, _ = matrix.shape
     if activation and not _activates_as_it_stores(library, matrix, activation):
-        return rowwise.activate(library, linear(library, x, matrix, batch, bias), batch.live_rows, *activation)
+        y = linear(library, x, matrix, batch, bias)
+        return rowwise.activate(library, y, batch.live_rows, activation.function, activation.gated)
     if matrix.format == MIXED:
         return mixed.product(x, matrix, lambda x, part: linear(library, x, as_packed(part), batch, None), bias)
     format = _kernel_format(library, matrix)
-    return kernels.matmul(library, x, batch.live_rows, matrix.packed, bias, format, outputs, *activation or ())
+    function, gated = (activation.function, activation.gated) if activation else (None, False)
+    return kernels.matmul(library, x, batch.live_rows, matrix.packed, bias, format, outputs, function, gated)
 
 
 def _activates_as_it_stores(library: Library, matrix: PackedMatrix, activation: Activation) -> bool:
