@@ -3,7 +3,7 @@
 #include "bindings.h"
 
 #include "attention_bindings.h"
-#include "compact_bindings.h"
+#include "bfloat16_matrix_bindings.h"
 #include "delta_rule_bindings.h"
 #include "dense_attention_bindings.h"
 #include "feed_bindings.h"

@@ -1,37 +1,21 @@
-// Matrices of bfloat16, held in twelve bits a weight with no loss, since decoding takes as long as reading them.
+// A layout of bfloat16 weights that AVX-512 expands to the same bits.
 //
 // Nearly all exponents of a panel lie in a window of sixteen, so four bits name them. The other weights, a few in ten
-// thousand, are listed whole. A matrix with too many of those keeps all sixteen bits, and every matrix has room for
-// them, so that no shape depends on the weights.
+// thousand, are listed whole.
 #pragma once
 
-#include "matmul.h"
-#include "simd.h"
+#include "bfloat16_packing.h"
 
-namespace pallasite {
+namespace pallasite::compact {
 
-// Elsewhere a core may read memory faster than it could expand the weights.
-#if defined(PALLASITE_AVX512) || defined(PALLASITE_AVX2)
-constexpr bool kCompactsBfloat16 = true;
-#else
-constexpr bool kCompactsBfloat16 = false;
-#endif
-
-// `weights` is [outputs, inputs].
-void pack_bfloat16(const Bfloat16* weights, int64_t outputs, int64_t inputs, char* packed);
-// An id outside the matrix gives its nearest row.
-void read_bfloat16_rows(const char* packed, int64_t outputs, int64_t inputs, const int32_t* ids, int64_t count,
-                        Bfloat16* rows);
-
-namespace compact {
-
-using Pairs = VectorOf<uint32_t>::Type;  // of weights
+// Declines a matrix with too many weights outside their windows.
+bool try_to_pack(Rows matrix, char* packed);
 
 constexpr uint32_t twice(uint16_t bits) { return bits * 0x10001u; }
 
 // A weight less its window's lowest exponent has four bits to spare. Those of three vectors carry a fourth.
 constexpr uint16_t kSign = 0x8000, kSpare = 0x7800, kUsed = 0x87ff;
-constexpr int kGroupWeights = kGroup * kPanel, kStoredVectors = kGroup * 3 / 4;
+constexpr int kStoredVectors = kGroup * 3 / 4;
 
 struct Exception {
   uint32_t place;  // among the weights of the expanded panel
@@ -83,5 +67,4 @@ class Expander {
   uint32_t lowest_, end_ = 0;
 };
 
-}  // namespace compact
-}  // namespace pallasite
+}  // namespace pallasite::compact

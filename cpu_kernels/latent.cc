@@ -20,7 +20,7 @@ struct Bfloat16 {
 template <class Weight>
 INLINE Floats widen_vector(const Weight* from) {
   if constexpr (std::is_same_v<Weight, Bfloat16>) {
-    return (Floats)(__builtin_convertvector(read<VectorOf<uint16_t>::Type>(from), Ints) << 16);
+    return (Floats)(load_ints(&from->bits) << 16);
   } else {
     return load(from);
   }

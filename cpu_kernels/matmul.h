@@ -39,14 +39,16 @@ struct Scheme {
 
 constexpr int kGroup = 32;  // inputs are padded to a multiple of this
 
-// The beginning of a matrix in bfloat16, whose panels differ in size: see compact.h. It takes at most a cache line for
-// each of them.
+enum class Bfloat16Layout : int64_t { kPlain, kCompact, kFixedPoint };  // see bfloat16_matrix.h
+
+// The beginning of a matrix in bfloat16, whose panels may differ in size. It takes at most a cache line for each of
+// them.
 struct Directory {
-  int64_t is_compact;
+  Bfloat16Layout layout;
 
   // Where each panel begins, and the last one ends, in bytes.
-  const int64_t* starts() const { return &is_compact + 1; }
-  int64_t* starts() { return &is_compact + 1; }
+  const int64_t* starts() const { return reinterpret_cast<const int64_t*>(this + 1); }
+  int64_t* starts() { return reinterpret_cast<int64_t*>(this + 1); }
 };
 
 // A panel is its scales, its zeros, its blocks' factors, padding to a cache line, and its codes. Each is
@@ -58,7 +60,7 @@ struct PackedMatrix {
   int64_t panel_bytes;
   Scheme scheme;
   const float* levels;    // of the sixteen codes, in the formats that have a table
-  bool may_round_inputs;  // to bfloat16, for bfloat16 and fp8 weights, where the processor multiplies that faster
+  bool may_round_inputs;  // to 16 bits, for bfloat16 and fp8 weights, where the processor multiplies those faster
 
   const Directory* directory() const { return reinterpret_cast<const Directory*>(panels); }
   const char* panel(int64_t index) const {

@@ -3,6 +3,8 @@
 
 #if defined(PALLASITE_BF16)
 #include "matmul_bfloat16.h"
+#elif defined(PALLASITE_AVX2)
+#include "matmul_fixed_point.h"
 #endif
 
 namespace pallasite {
@@ -60,6 +62,8 @@ Matmul float_matmul(const PackedMatrix& weights, int64_t rows) {
   if (weights.format == WeightFormat::kFloat16) return stored_matmul<FloatProducts<Half>, StoredWords<Half>>(rows);
 #if defined(PALLASITE_BF16)
   if (const Matmul in_bfloat16 = bfloat16_matmul(weights, rows)) return in_bfloat16;
+#elif defined(PALLASITE_AVX2)
+  if (const Matmul in_fixed_point = fixed_point_matmul(weights)) return in_fixed_point;
 #endif
   if (weights.format == WeightFormat::kBfloat16)
     return for_bfloat16_weights<FloatProducts<Bfloat16Pair, 2>>(weights, rows);

@@ -4,6 +4,7 @@
 
 #include <utility>
 
+#include "bfloat16_matrix.h"
 #include "compact.h"
 #include "matmul_loop.h"
 
@@ -136,8 +137,9 @@ Matmul unpacking_matmul(int64_t rows) {
 
 template <class Products>
 Matmul for_bfloat16_weights(const PackedMatrix& weights, int64_t rows) {
-  if constexpr (kCompactsBfloat16) {
-    if (weights.directory()->is_compact) return unpacking_matmul<Products, CompactUnpacker>(rows);
+  if constexpr (kBestLayout == Bfloat16Layout::kCompact) {
+    if (weights.directory()->layout == Bfloat16Layout::kCompact)
+      return unpacking_matmul<Products, CompactUnpacker>(rows);
   }
   return stored_matmul<Products, StoredPairs>(rows);
 }

@@ -20,8 +20,8 @@ static inline int64_t input_block_bytes() {
 }
 
 // Fetches the weights that come next, a little for each group, so that memory never rests while tiles compute.
-// It walks each window of addresses as eight streams at once, since the older cores that were timed lose a fifth on
-// one. Zen 5 reads one stream a quarter faster than eight.
+// It walks each window of addresses as several streams at once. Xeons lose a fifth on one, and are fastest on eight.
+// Zen 3 reads four a tenth faster than eight, and Zen 5 reads one a quarter faster.
 class Prefetcher {
  public:
   // How far it runs ahead of the reader.
@@ -40,20 +40,23 @@ class Prefetcher {
   INLINE void advance(uintptr_t step) {
     for (due_ = std::min(due_ + step, end_); next_ < due_; next_ += kBurst) {
       if (kIsZen5)
-        fetch_burst<kCacheLine>(next_);
+        fetch_burst<1>(next_);
       else
-        fetch_burst<kWindow / kStreams>(next_ / kWindow * kWindow + next_ % kWindow / kStreams);
+        fetch_burst<kStreams>(next_ / kWindow * kWindow + next_ % kWindow / kStreams);
     }
   }
 
  private:
-  static constexpr uintptr_t kWindow = 32 << 10, kStreams = 8, kBurst = kStreams * kCacheLine;
+  static constexpr uintptr_t kWindow = 32 << 10, kStreams = kLanes == 8 ? 4 : 8;
+  static constexpr uintptr_t kLinesInBurst = 8, kBurst = kLinesInBurst * kCacheLine;
   static constexpr uintptr_t kLeadOfOneStream = 6 << 10;
 
-  template <uintptr_t Stride>
+  template <uintptr_t Streams>
   static INLINE void fetch_burst(uintptr_t first) {
-    UNROLLED_FOR (uintptr_t line = 0; line < kStreams; line++)
-      __builtin_prefetch(reinterpret_cast<const char*>(first + line * Stride));
+    UNROLLED_FOR (uintptr_t line = 0; line < kLinesInBurst; line++) {
+      const uintptr_t address = first + line % Streams * (kWindow / Streams) + line / Streams * kCacheLine;
+      __builtin_prefetch(reinterpret_cast<const char*>(address));
+    }
   }
 
   uintptr_t next_, due_, end_, step_;

@@ -9,12 +9,8 @@ struct E8m0 {
   uint8_t bits;
 };
 
-template <class Bits>
-INLINE Ints load_bits(const void* from) {
-  return __builtin_convertvector(read<typename VectorOf<Bits>::Type>(from), Ints);
-}
-INLINE Floats load(const Bfloat16* from) { return (Floats)(load_bits<uint16_t>(from) << 16); }
-INLINE Floats load(const E8m0* from) { return (Floats)(load_bits<uint8_t>(from) << 23); }
+INLINE Floats load(const Bfloat16* from) { return (Floats)(load_ints(&from->bits) << 16); }
+INLINE Floats load(const E8m0* from) { return (Floats)(load_ints(&from->bits) << 23); }
 
 // Calls body(numbers, unit), where load(numbers) times unit is their value.
 template <class Body>

@@ -117,7 +117,8 @@ constexpr float kFp8Scale = 256;
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats load(const Half* from) { return _mm512_cvtph_ps(read<__m256i>(from)); }
 INLINE Floats load(const int8_t* from) { return to_floats((Ints)_mm512_cvtepi8_epi32(read<__m128i>(from))); }
-INLINE Floats load(const uint8_t* from) { return to_floats((Ints)_mm512_cvtepu8_epi32(read<__m128i>(from))); }
+INLINE Ints load_ints(const uint8_t* from) { return (Ints)_mm512_cvtepu8_epi32(read<__m128i>(from)); }
+INLINE Ints load_ints(const uint16_t* from) { return (Ints)_mm512_cvtepu16_epi32(read<__m256i>(from)); }
 INLINE Floats load(const Fp8* from) {
   return _mm512_cvtph_ps((__m256i)(((Shorts)_mm256_cvtepi8_epi16(read<__m128i>(from)) << 7) & ~0x4000));
 }
@@ -133,7 +134,8 @@ INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c
 INLINE Floats load(const Half* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
 INLINE __m128i eight_bytes(const void* from) { return _mm_cvtsi64_si128(read<int64_t>(from)); }
 INLINE Floats load(const int8_t* from) { return to_floats((Ints)_mm256_cvtepi8_epi32(eight_bytes(from))); }
-INLINE Floats load(const uint8_t* from) { return to_floats((Ints)_mm256_cvtepu8_epi32(eight_bytes(from))); }
+INLINE Ints load_ints(const uint8_t* from) { return (Ints)_mm256_cvtepu8_epi32(eight_bytes(from)); }
+INLINE Ints load_ints(const uint16_t* from) { return (Ints)_mm256_cvtepu16_epi32(read<__m128i>(from)); }
 INLINE Floats load(const Fp8* from) {
   return _mm256_cvtph_ps((__m128i)(((Shorts)_mm_cvtepi8_epi16(eight_bytes(from)) << 7) & ~0x4000));
 }
@@ -165,7 +167,8 @@ INLINE Ints widen(const void* from) {
   return __builtin_convertvector(read<typename VectorOf<T>::Type>(from), Ints);
 }
 INLINE Floats load(const int8_t* from) { return to_floats(widen<int8_t>(from)); }
-INLINE Floats load(const uint8_t* from) { return to_floats(widen<uint8_t>(from)); }
+INLINE Ints load_ints(const uint8_t* from) { return widen<uint8_t>(from); }
+INLINE Ints load_ints(const uint16_t* from) { return widen<uint16_t>(from); }
 INLINE WideShorts widen_bytes(const void* from) {
   return __builtin_convertvector(read<VectorOf<int8_t, 2 * kLanes>::Type>(from), WideShorts);
 }
@@ -198,6 +201,7 @@ INLINE Floats look_up_floats(const float* table, Ints codes) {
 
 #endif
 
+INLINE Floats load(const uint8_t* from) { return to_floats(load_ints(from)); }
 #if !defined(PALLASITE_AVX2)
 INLINE Bytes to_bytes(Ints x) { return __builtin_convertvector(x, Bytes); }
 #endif

@@ -157,7 +157,7 @@ def _sizes_of(config: ModelConfig, ops: Ops, formats: WeightFormats, cache_dtype
         matrices = [tensor for tensor in tensors if isinstance(tensor, AnyMatrix)]
         vectors = _bytes([tensor for tensor in tensors if not isinstance(tensor, AnyMatrix)])
         left_plain = vectors + sum(m.nbytes for m in matrices if not isinstance(m, Matrix))
-        packed = [(ops.packed_bytes(m), ops.share_read(m.format)) for m in matrices if isinstance(m, Matrix)]
+        packed = [(ops.packed_bytes(m), ops.share_read(m)) for m in matrices if isinstance(m, Matrix)]
         return Size(
             bytes=left_plain + sum(held for held, _ in packed),
             read=left_plain + sum(held * share for held, share in packed),

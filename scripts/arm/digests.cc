@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "attention.h"
-#include "compact.h"
+#include "bfloat16_matrix.h"
 #include "matmul.h"
 #include "simd.h"
 #include "threads.h"
@@ -43,7 +43,7 @@ void check_product(WeightFormat format, int code_bits, int group_size) {
     panels[at] = at % kPanelBytes >= kCodesAt && !has_float_codes ? random_bits() : (random_bits() & 0x8f) | 0x30;
   if (format == WeightFormat::kBfloat16) {
     const std::vector<char> plain = panels;
-    pack_bfloat16(reinterpret_cast<const Bfloat16*>(plain.data()), kOutputs, kInputs, panels.data());
+    pack_bfloat16(reinterpret_cast<const Bfloat16*>(plain.data()), kOutputs, kInputs, false, panels.data());
   }
   const int center = code_bits < 8 ? 1 << (code_bits - 1) : 0;
   const Scheme scheme{512,

@@ -1,12 +1,10 @@
 """Every build of the native kernels that this processor can run, against float64 arithmetic and the reference."""
 
-from dataclasses import replace
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from builds import EVERY_BUILD, ONE_OF_EACH_WIDTH, ROUNDING_BUILDS
+from builds import EVERY_BUILD, ONE_OF_EACH_WIDTH, ROUNDING_BUILDS, allowed_to_round
 from scipy import special
 
 from pallasite.model.formats.matrix import Matrix
@@ -82,7 +80,7 @@ def test_linear_is_right_and_ignores_padding(name, format):
 @pytest.mark.parametrize("format", ["bfloat16", "fp8"])
 @pytest.mark.parametrize("name", ROUNDING_BUILDS)
 def test_wide_matrices_get_inputs_in_bfloat16_where_that_is_allowed(name, format):
-    ops = CpuOps(library=replace(EVERY_BUILD[name].library, may_round_inputs=True))
+    ops = allowed_to_round(name)
     linear, x = jax.jit(ops.linear), normal(70, 150)
     for outputs, as_read in [(40, x), (530, x.astype(jnp.bfloat16))]:
         matrix = matrix_in(format, outputs, 150)

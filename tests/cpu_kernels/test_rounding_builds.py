@@ -1,9 +1,9 @@
-"""Through the engine, on a model wide enough for the builds that multiply bfloat16 to round."""
+"""Through the engine, on a model wide enough for the builds that multiply in 16 bits to round."""
 
 import numpy as np
 import pytest
 import tiny
-from builds import ROUNDING_BUILDS
+from builds import FIXED_POINT_BUILDS, ROUNDING_BUILDS
 
 from pallasite import LLM, SamplingParams
 
@@ -16,7 +16,7 @@ WIDE = {
 }
 PROMPTS = [tiny.random_prompt(length, seed=length) for length in (300, 33, 5)]
 
-pytestmark = pytest.mark.parametrize("build", ROUNDING_BUILDS)
+pytestmark = pytest.mark.parametrize("build", ROUNDING_BUILDS + FIXED_POINT_BUILDS)
 
 
 @pytest.fixture(scope="module")
@@ -40,4 +40,4 @@ def test_rounding_costs_little_and_float32_has_none(folder, build):
         return np.abs(LLM(folder, kernels=build, **options).score(PROMPTS[0])[0] - exact).mean()
 
     [exact] = LLM(folder, kernels="xla", dtype="float32").score(PROMPTS[0])
-    assert error(dtype="float32") < 1e-4 < error() < 0.02
+    assert error(dtype="float32") < 1e-4 < error() < (0.002 if build in FIXED_POINT_BUILDS else 0.02)

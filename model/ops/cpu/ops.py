@@ -11,7 +11,6 @@ from pallasite.cpu_kernels.calls.logits import all_finite, argmax
 from pallasite.cpu_kernels.library import Library
 from pallasite.cpu_kernels.panels import Arena
 from pallasite.model.formats.matrix import AnyMatrix, Matrix, PackedMatrix, as_packed, as_plain
-from pallasite.model.formats.weight_format import WeightFormat
 from pallasite.model.ops.attention_types import AttentionSpec, KVPages, KVShape, Rotation
 from pallasite.model.ops.batch import Batch, ExpertBatch, FlatBatch
 from pallasite.model.ops.cpu import attention, latent_attention, mamba, products
@@ -49,8 +48,8 @@ class CpuOps(Ops):
     def packed_bytes(self, matrix: Matrix) -> int:
         return products.packed_bytes(self.library, matrix)
 
-    def share_read(self, format: WeightFormat) -> float:
-        return products.share_read(self.library, format)
+    def share_read(self, matrix: Matrix) -> float:
+        return products.share_read(self.library, matrix)
 
     def lookup(self, matrix: AnyMatrix, ids: Int[Array, "tokens"]) -> Float[Array, "tokens inputs"]:
         return products.lookup(self.library, as_packed(matrix), ids)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from pallasite.cpu_kernels import panels
-from pallasite.cpu_kernels.calls import compact, rowwise
+from pallasite.cpu_kernels.calls import bfloat16_matrix, rowwise
 from pallasite.cpu_kernels.calls import products as kernels
 from pallasite.cpu_kernels.library import Library
 from pallasite.model.formats.catalog import GROUP_SIZES
@@ -29,7 +29,7 @@ def pack(library: Library, matrix: Matrix, arena: panels.Arena) -> PackedMatrix:
         return mixed.pack(matrix, partial(pack, library, arena=arena))
     packed = arena.take(_packed_shape(library, matrix))
     if matrix.format == BFLOAT16:
-        compact.pack(library, np.asarray(matrix.values), into=packed)
+        bfloat16_matrix.pack(library, np.asarray(matrix.values), _may_round(library, matrix), into=packed)
     else:
         layout = _panel_layout(library, matrix)
         arrays = {name: np.asarray(array) for name, array in matrix.arrays.items()}
@@ -43,7 +43,7 @@ def unpack(library: Library, matrix: PackedMatrix) -> Matrix:
     if matrix.format == MIXED:
         return mixed.unpack(matrix, lambda part: unpack(library, as_packed(part)))
     if matrix.format == BFLOAT16:
-        return Matrix.of(compact.unpack(library, np.ascontiguousarray(matrix.packed), matrix.shape))
+        return Matrix.of(bfloat16_matrix.unpack(library, np.ascontiguousarray(matrix.packed), matrix.shape))
     arrays = _panel_layout(library, matrix).unpack(np.asarray(matrix.packed), outputs=matrix.shape[-2])
     return _without_padding(arrays, matrix)
 
@@ -54,15 +54,15 @@ def packed_bytes(library: Library, matrix: Matrix) -> int:
     return math.prod(_packed_shape(library, matrix))
 
 
-def share_read(library: Library, format: WeightFormat) -> float:
-    return compact.share_read(library) if format == BFLOAT16 else 1.0
+def share_read(library: Library, matrix: Matrix) -> float:
+    return bfloat16_matrix.share_read(library, _may_round(library, matrix)) if matrix.format == BFLOAT16 else 1.0
 
 
 def lookup(library: Library, matrix: PackedMatrix, ids: Int[Array, "tokens"]) -> Float[Array, "tokens inputs"]:
     if matrix.format == MIXED:
         return mixed.lookup(matrix, ids, lambda part, ids: lookup(library, as_packed(part), ids))
     if matrix.format == BFLOAT16:
-        return compact.rows(library, matrix.packed, matrix.shape, ids)
+        return bfloat16_matrix.rows(library, matrix.packed, matrix.shape, ids)
     arrays = _panel_layout(library, matrix).rows(matrix.packed, ids)
     return _without_padding(arrays, matrix).dequantize(jnp.float32)
 
@@ -136,8 +136,11 @@ def _kernel_format(library: Library, matrix: PackedMatrix) -> kernels.KernelForm
         step=float(step),
     )
     levels = tuple(level / step for level in format.levels or range(16))
-    may_round_inputs = library.may_round_inputs and matrix.shape[-2] > MOST_OUTPUTS_UNROUNDED
-    return kernels.KernelFormat(_kernel(format), scheme, levels, may_round_inputs)
+    return kernels.KernelFormat(_kernel(format), scheme, levels, _may_round(library, matrix))
+
+
+def _may_round(library: Library, matrix: AnyMatrix) -> bool:
+    return library.may_round_inputs and matrix.shape[-2] > MOST_OUTPUTS_UNROUNDED
 
 
 def _packed_shape(library: Library, matrix: Matrix) -> tuple[int, ...]:

@@ -10,7 +10,6 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from pallasite.model.formats.matrix import AnyMatrix, Matrix, as_plain
-from pallasite.model.formats.weight_format import WeightFormat
 from pallasite.model.ops.attention_types import AttentionSpec, KVPages, KVShape, Rotation
 from pallasite.model.ops.batch import Batch, ExpertBatch, FlatBatch
 from pallasite.model.ops.latent_types import LatentInputs, LatentSpec
@@ -65,7 +64,7 @@ class Ops:
         """The size of what `pack` would make. The matrix's arrays may be mere shapes."""
         return matrix.nbytes
 
-    def share_read(self, format: WeightFormat) -> float:
+    def share_read(self, matrix: Matrix) -> float:
         """How much of a packed matrix a product reads, if its weights are like a trained model's."""
         return 1.0
 

@@ -1,8 +1,8 @@
 // Packing bfloat16 matrices, for the host, and the FFI handler that reads their rows. Only bindings.cc includes this.
 #pragma once
 
+#include "bfloat16_matrix.h"
 #include "bindings.h"
-#include "compact.h"
 
 namespace pallasite {
 namespace {
@@ -19,10 +19,13 @@ ffi::Error run_bfloat16_rows(Any packed, Any ids, Out rows, int64_t outputs) {
 XLA_FFI_DEFINE_HANDLER_SYMBOL(pallasite_bfloat16_rows, run_bfloat16_rows,
                               ffi::Ffi::Bind().Arg<Any>().Arg<Any>().Ret<Any>().Attr<int64_t>("outputs"));
 
-extern "C" bool pallasite_compacts_bfloat16() { return kCompactsBfloat16; }
+extern "C" bool pallasite_shrinks_bfloat16(bool may_round) {
+  return preferred_layout(may_round) != Bfloat16Layout::kPlain;
+}
 
-extern "C" void pallasite_pack_bfloat16(const Bfloat16* weights, int64_t outputs, int64_t inputs, char* packed) {
-  pack_bfloat16(weights, outputs, inputs, packed);
+extern "C" void pallasite_pack_bfloat16(const Bfloat16* weights, int64_t outputs, int64_t inputs, bool may_round,
+                                        char* packed) {
+  pack_bfloat16(weights, outputs, inputs, may_round, packed);
 }
 
 extern "C" void pallasite_read_bfloat16_rows(const char* packed, int64_t outputs, int64_t inputs, const int32_t* ids,

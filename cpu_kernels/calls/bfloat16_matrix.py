@@ -1,4 +1,4 @@
-"""The functions of compact.h, for matrices of bfloat16."""
+"""The functions of bfloat16_matrix.h."""
 
 import ctypes
 import functools
@@ -11,25 +11,27 @@ from jaxtyping import Array, BFloat16, Float32, Int, UInt8
 
 from pallasite.cpu_kernels.library import Library
 
-COMPACT_SHARE = 12 / 16
+SHRUNK_SHARE = 12 / 16
 
 
-def share_read(library: Library) -> float:
+def share_read(library: Library, may_round: bool) -> float:
     """How much of a trained matrix's bytes a product reads."""
-    return COMPACT_SHARE if _declared(library).pallasite_compacts_bfloat16() else 1.0
+    return SHRUNK_SHARE if _declared(library).pallasite_shrinks_bfloat16(may_round) else 1.0
 
 
 def pack(
     library: Library,
     weights: BFloat16[np.ndarray, "*experts outputs inputs"],
+    may_round: bool,
     into: UInt8[np.ndarray, "*experts panels bytes"],
 ) -> None:
     *experts, outputs, inputs = weights.shape
     has_room = into.shape[:-1] == (*experts, -(-outputs // library.panel_width))
     assert weights.dtype == jnp.bfloat16 and has_room and into.shape[-1] > 2 * inputs * library.panel_width
+    pack_one = _declared(library).pallasite_pack_bfloat16
     for expert in np.ndindex(*experts):
         own = np.ascontiguousarray(weights[expert])
-        _declared(library).pallasite_pack_bfloat16(own.ctypes.data, outputs, inputs, into[expert].ctypes.data)
+        pack_one(own.ctypes.data, outputs, inputs, may_round, into[expert].ctypes.data)
 
 
 def unpack(
@@ -56,8 +58,9 @@ def rows(
 @functools.cache
 def _declared(library: Library) -> ctypes.CDLL:
     functions, address, count = library.functions, ctypes.c_void_p, ctypes.c_int64
-    functions.pallasite_compacts_bfloat16.restype = ctypes.c_bool
-    functions.pallasite_pack_bfloat16.argtypes = [address, count, count, address]
+    functions.pallasite_shrinks_bfloat16.argtypes = [ctypes.c_bool]
+    functions.pallasite_shrinks_bfloat16.restype = ctypes.c_bool
+    functions.pallasite_pack_bfloat16.argtypes = [address, count, count, ctypes.c_bool, address]
     functions.pallasite_read_bfloat16_rows.argtypes = [address, count, count, address, count, address]
     functions.pallasite_pack_bfloat16.restype = functions.pallasite_read_bfloat16_rows.restype = None
     return functions

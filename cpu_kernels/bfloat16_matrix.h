@@ -1,0 +1,31 @@
+// Matrices of bfloat16. Decoding takes as long as reading them, so x86 builds lay them out in twelve bits a weight.
+//
+// A matrix that does not suit its build's layout keeps all sixteen. Every matrix has room for that, so no shape depends
+// on the weights, and every layout gives them back bit for bit.
+#pragma once
+
+#include "matmul.h"
+#include "simd.h"
+
+namespace pallasite {
+
+// On other builds a core may read memory faster than it could expand the weights.
+#if defined(PALLASITE_AVX512)
+constexpr Bfloat16Layout kBestLayout = Bfloat16Layout::kCompact;
+#elif defined(PALLASITE_AVX2)
+constexpr Bfloat16Layout kBestLayout = Bfloat16Layout::kFixedPoint;
+#else
+constexpr Bfloat16Layout kBestLayout = Bfloat16Layout::kPlain;
+#endif
+
+constexpr Bfloat16Layout preferred_layout(bool may_round) {
+  return kBestLayout == Bfloat16Layout::kFixedPoint && !may_round ? Bfloat16Layout::kPlain : kBestLayout;
+}
+
+// `weights` is [outputs, inputs]. `may_round` is that of the products to come.
+void pack_bfloat16(const Bfloat16* weights, int64_t outputs, int64_t inputs, bool may_round, char* packed);
+// An id outside the matrix gives its nearest row.
+void read_bfloat16_rows(const char* packed, int64_t outputs, int64_t inputs, const int32_t* ids, int64_t count,
+                        Bfloat16* rows);
+
+}  // namespace pallasite
