@@ -12,6 +12,7 @@
 #include "low_rank_bindings.h"
 #include "mamba_bindings.h"
 #include "matmul_bindings.h"
+#include "quantizing_bindings.h"
 #include "recurrence_bindings.h"
 #include "rowwise_bindings.h"
 #include "simd.h"

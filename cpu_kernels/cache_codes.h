@@ -1,4 +1,4 @@
-// Rounding floats to the elements of a cache.
+// Rounding floats to the elements of a cache, or to the codes of weights.
 #pragma once
 
 #include "vector_math.h"
@@ -7,11 +7,11 @@ namespace pallasite {
 
 INLINE void encode(Floats x, float* to) { write(to, x); }
 INLINE void encode(Floats x, Half* to) { write(to, to_halves(x)); }
-INLINE void encode(Floats x, int8_t* to) { write(to, __builtin_convertvector(round_to_ints(x), Bytes)); }
+INLINE void encode(Floats x, int8_t* to) { write(to, to_bytes(round_to_ints(x))); }
 INLINE void encode(Floats x, Fp8* to) {
   Ints size = (Ints)x & 0x7fffffff;
   Ints normal = (size - (120 << 23) + 0x7ffff + (size >> 20 & 1)) >> 20, small = round_to_ints((Floats)size * 512.f);
-  write(to, __builtin_convertvector(select(size < (121 << 23), small, normal) | ((Ints)x >> 24 & 0x80), Bytes));
+  write(to, to_bytes((select(size < (121 << 23), small, normal) & 0x7f) | ((Ints)x >> 24 & ~0x7f)));
 }
 
 // Writes `width` elements, zeros past the head, and returns the scale that 8-bit codes need.

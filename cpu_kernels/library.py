@@ -53,16 +53,16 @@ class Library:
     @property
     def functions(self) -> ctypes.CDLL:
         """Those that the host calls directly."""
-        return _open(self.instruction_set)
+        return open_build(self.instruction_set)
 
 
 def runnable_instruction_sets() -> tuple[str, ...]:
-    can_run = _open("portable").pallasite_can_run
+    can_run = open_build("portable").pallasite_can_run
     return ("portable", *(name for name in INSTRUCTION_SETS if _file(name) and can_run(name.encode())))
 
 
 def fastest_instruction_set() -> str:
-    gains_from = _open("portable").pallasite_gains_from
+    gains_from = open_build("portable").pallasite_gains_from
     return next((name for name in reversed(runnable_instruction_sets()) if gains_from(name.encode())), "portable")
 
 
@@ -73,7 +73,7 @@ def load(instruction_set: str, threads: int) -> Library:
         raise UnavailableError(
             f"this processor cannot run {instruction_set}, or it was not built; choose from {runnable}"
         )
-    handle = _open(instruction_set)
+    handle = open_build(instruction_set)
     handle.pallasite_set_threads(threads)
     library = Library(instruction_set, handle.pallasite_panel_width(), threads)
     for kernel in KERNELS:
@@ -83,7 +83,7 @@ def load(instruction_set: str, threads: int) -> Library:
 
 
 @functools.cache
-def _open(instruction_set: str) -> ctypes.CDLL:
+def open_build(instruction_set: str) -> ctypes.CDLL:
     if not (path := _file(instruction_set)):
         raise UnavailableError(
             "Pallasite was installed without a C++ compiler; install GCC or Clang, then reinstall it"

@@ -117,7 +117,7 @@ class Loader:
         if matrix.format.is_quantized or matrix.format == wanted:
             return matrix
         if matrix.nbytes >= LARGE_MATRIX_BYTES:
-            return_freed_memory()  # of the matrices before, and of compiling their rounding
+            return_freed_memory()  # of the matrices before, and of any compiling of their rounding
         return quantize(matrix, wanted, self._importance(name, matrix))
 
     def _importance(self, name: Name, matrix: Matrix) -> Importance:

@@ -10,11 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from pallasite.cpu_kernels.calls import quantizing as native
 from pallasite.cpu_kernels.machine import usable_cores
 from pallasite.model.formats.fp4 import round_to_fp4
 from pallasite.model.formats.matrix import Matrix
-from pallasite.model.formats.rounding import fit_group_grid, fit_row_grid, join_nibbles, round_to_grid
-from pallasite.model.formats.weight_format import WeightFormat
+from pallasite.model.formats.rounding import (
+    REFITS,
+    STRETCHES,
+    fit_group_grid,
+    fit_row_grid,
+    join_nibbles,
+    round_to_grid,
+)
+from pallasite.model.formats.weight_format import FP8, INT4, INT8, WeightFormat
 
 BLOCK = 2**15  # weights that a CPU rounds at a time, within its cache
 BLOCKS_IN_CHUNK = 8  # the work of one call
@@ -72,21 +80,36 @@ def _by_groups(weights: Any, format: WeightFormat, round_groups: Callable[[Any, 
 
 
 def _round_in_chunks(groups: Float[np.ndarray, "groups width"], format: WeightFormat, importance: Importance) -> Arrays:
-    """Chunks of one size need little memory, and one compilation serves matrices of every height."""
+    """Chunks need little memory. The native code spares the common formats the time and memory of compiling."""
     count, width = groups.shape
     size = BLOCKS_IN_CHUNK * max(1, BLOCK // width)
     arrays = {name: np.empty((count, row.length), row.dtype) for name, row in format.row_arrays(width).items()}
+    is_native = format in (INT8, FP8, INT4) and native.can_read(groups)
 
     def round_chunk(start: int) -> None:
         chunk = groups[start : start + size]
-        full = chunk if len(chunk) == size else np.pad(chunk, ((0, size - len(chunk)), (0, 0)))
-        rounded = _round_blocks(full.reshape(BLOCKS_IN_CHUNK, -1, width), format, importance)
-        for name, array in arrays.items():
-            array[start : start + size] = np.asarray(rounded[name]).view(array.dtype).reshape(size, -1)[: len(chunk)]
+        results = {name: array[start : start + size] for name, array in arrays.items()}
+        if not is_native:
+            _round_with_xla(chunk, size, format, importance, results)
+        elif format == INT4:
+            native.to_int4(chunk, REFITS, **results)
+        else:
+            native.to_bytes(chunk, importance, STRETCHES, **results)
 
     with ThreadPoolExecutor(min(MOST_THREADS, usable_cores())) as threads:
         list(threads.map(round_chunk, range(0, count, size)))  # reading the results raises what a thread raised
     return arrays
+
+
+def _round_with_xla(
+    chunk: Float[np.ndarray, "groups width"], size: int, format: WeightFormat, importance: Importance, results: Arrays
+) -> None:
+    """The chunk is padded to `size` groups, so that one compilation serves matrices of every height."""
+    count, width = chunk.shape
+    full = chunk if count == size else np.pad(chunk, ((0, size - count), (0, 0)))
+    rounded = _round_blocks(full.reshape(BLOCKS_IN_CHUNK, -1, width), format, importance)
+    for name, result in results.items():
+        result[:] = np.asarray(rounded[name]).view(result.dtype).reshape(size, -1)[:count]
 
 
 @partial(jax.jit, static_argnames="format")

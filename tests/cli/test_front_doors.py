@@ -58,7 +58,7 @@ def test_without_the_native_library_plain_xla_serves_and_says_so(tiny_folder, ll
     def missing(name):
         raise library.UnavailableError("no compiler")
 
-    monkeypatch.setattr(library, "_open", missing)
+    monkeypatch.setattr(library, "open_build", missing)
     with pytest.warns(UserWarning, match="plain XLA.*no compiler") as caught:
         plain = LLM(tiny_folder, max_num_batched_tokens=32)
         np.testing.assert_allclose(plain.score(random_prompt(90)), llm.score(random_prompt(90)), atol=2e-3)
