@@ -1,4 +1,4 @@
-// Matrices of bfloat16. Decoding takes as long as reading them, so x86 builds lay them out in twelve bits a weight.
+// Matrices of bfloat16. Decoding takes as long as reading them, so x86 builds lay most out in twelve bits a weight.
 //
 // A matrix that does not suit its build's layout keeps all sixteen. Every matrix has room for that, so no shape depends
 // on the weights, and every layout gives them back bit for bit.

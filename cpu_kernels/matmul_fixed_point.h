@@ -93,10 +93,13 @@ class Bfloat16Block {
 };
 
 // An e4m3 code is its low nibble's mantissa times its high nibble's signed power of four. That is exact from 1/4 up, of
-// the largest code's 448. Smaller codes are rounded to steps of 1/32.
+// the largest code's 448. Smaller codes are rounded to steps of 1/32, which would ruin a row that has no large ones.
 class Fp8Block {
  public:
   static constexpr int kStepsInOne = 32, kLongest = 480 * kStepsInOne * 2 * kLengthOfRounding;
+
+  // Packing leaves the answer behind the scales.
+  static bool suits(const PackedMatrix& weights) { return weights.panel(0)[kPanel * sizeof(float)]; }
 
   INLINE Fp8Block(const Panel& panel, int64_t, int64_t block) : codes_(panel.codes + block * kBlock * kPanel) {}
 
@@ -233,7 +236,7 @@ struct FixedPointKernel : PanelKernel {
 
 inline Matmul fixed_point_matmul(const PackedMatrix& weights) {
   if (weights.format == WeightFormat::kFp8)
-    return weights.may_round_inputs ? matmul_with<FixedPointKernel<Fp8Block>> : nullptr;
+    return weights.may_round_inputs && Fp8Block::suits(weights) ? matmul_with<FixedPointKernel<Fp8Block>> : nullptr;
   const bool is_fixed_point = weights.directory()->layout == Bfloat16Layout::kFixedPoint;
   return is_fixed_point ? matmul_with<FixedPointKernel<Bfloat16Block>> : nullptr;
 }

@@ -63,7 +63,7 @@ def test_inputs_that_point_the_way_of_the_weights_do_not_overflow(build, format)
 
 
 @each_format
-def test_inputs_of_any_size_and_with_outliers_keep_their_precision(build, format):
+def test_the_error_follows_the_length_of_the_inputs_whatever_their_sizes(build, format):
     matrix, x = matrix_in(format, normal(OUTPUTS, 600)), normal(6, 600)
     x[0] *= 1e-25
     x[1] *= 1e25
@@ -106,7 +106,19 @@ def test_every_finite_fp8_code_is_multiplied_as_the_nearest_step(build, rows):
     y = product(build, np.eye(32, dtype="f")[:rows], matrix)
     is_exact = np.abs(expected) >= 1 / 4
     np.testing.assert_allclose(y[is_exact], expected[is_exact], rtol=1e-4)
+    assert not y[np.abs(expected) < 1 / 64].any()
     np.testing.assert_allclose(y[~is_exact], expected[~is_exact], atol=1 / 64, rtol=1e-3)
+
+
+@pytest.mark.parametrize("small_rows", [slice(None), slice(400, 401)])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_fp8_rows_with_only_small_codes_are_not_rounded(build, small_rows, sign):
+    """As in a checkpoint that was cast to fp8 with no scale, or that has one for a whole tensor."""
+    matrix, x = matrix_in("fp8", normal(OUTPUTS, 256)), normal(5, 256)
+    codes = matrix.codes.copy()
+    codes[small_rows] = (sign * np.abs(normal(*codes[small_rows].shape)) / 50).astype(codes.dtype)
+    matrix = Matrix.from_arrays(matrix.arrays | {"codes": codes}, matrix.format, 256)
+    assert errors(product(build, x, matrix).T, values_of(matrix) @ x.T).max() < 1e-5
 
 
 @each_format

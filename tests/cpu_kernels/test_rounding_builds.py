@@ -36,8 +36,9 @@ def test_a_decoded_token_has_the_bits_that_it_has_in_any_chunk_of_a_prompt(folde
 
 
 def test_rounding_costs_little_and_float32_has_none(folder, build):
-    def error(**options):
-        return np.abs(LLM(folder, kernels=build, **options).score(PROMPTS[0])[0] - exact).mean()
+    def error(kernels=build, **options):
+        return np.abs(LLM(folder, kernels=kernels, **options).score(PROMPTS[0])[0] - exact).mean()
 
     [exact] = LLM(folder, kernels="xla", dtype="float32").score(PROMPTS[0])
     assert error(dtype="float32") < 1e-4 < error() < (0.002 if build in FIXED_POINT_BUILDS else 0.02)
+    assert error() > 1.2 * error(kernels="portable")  # which rounds only its cache

@@ -7,21 +7,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped, UInt8
 
 from pallasite.cpu_kernels import panels
+from pallasite.cpu_kernels.builds import FIXED_POINT_BUILDS
 from pallasite.cpu_kernels.calls import bfloat16_matrix, rowwise
 from pallasite.cpu_kernels.calls import products as kernels
 from pallasite.cpu_kernels.library import Library
 from pallasite.model.formats.catalog import GROUP_SIZES
 from pallasite.model.formats.matrix import AnyMatrix, Matrix, PackedMatrix, as_packed
-from pallasite.model.formats.weight_format import BFLOAT16, MIXED, Minimum, WeightFormat, ZeroPoint
+from pallasite.model.formats.weight_format import BFLOAT16, FP8, MIXED, Minimum, WeightFormat, ZeroPoint
 from pallasite.model.ops import mixed
 from pallasite.model.ops.batch import Batch, ExpertBatch
 from pallasite.model.ops.reference import Activation
 
 # Rounding the inputs of a narrow matrix saves little time, and in a router or a gate it would change choices.
 MOST_OUTPUTS_UNROUNDED = 512
+FP8_CODE_OF_64 = 0x68
 
 
 def pack(library: Library, matrix: Matrix, arena: panels.Arena) -> PackedMatrix:
@@ -35,6 +37,8 @@ def pack(library: Library, matrix: Matrix, arena: panels.Arena) -> PackedMatrix:
         arrays = {name: np.asarray(array) for name, array in matrix.arrays.items()}
         if padding := layout.parts["codes"].items - matrix.codes.shape[-1]:
             arrays["codes"] = np.pad(arrays["codes"], [(0, 0)] * (len(matrix.shape) - 1) + [(0, padding)])
+        if "suits_fixed_point" in layout.parts:
+            arrays["suits_fixed_point"] = _suits_fixed_point(arrays["codes"])
         layout.pack(arrays, into=packed)
     return PackedMatrix(jax.device_put(packed, may_alias=True), matrix.format, matrix.shape)
 
@@ -143,6 +147,13 @@ def _may_round(library: Library, matrix: AnyMatrix) -> bool:
     return library.may_round_inputs and matrix.shape[-2] > MOST_OUTPUTS_UNROUNDED
 
 
+def _suits_fixed_point(codes: Shaped[np.ndarray, "*experts outputs inputs"]) -> UInt8[np.ndarray, "*experts outputs 1"]:
+    """Whether every row of a matrix reaches the large fp8 codes, or is zero. With one scale a tensor, it may not."""
+    largest = np.maximum(codes.view(np.uint8).max(-1) & 0x7F, codes.view(np.int8).max(-1))  # of either sign
+    suits = ((largest >= FP8_CODE_OF_64) | (largest == 0)).all(-1)
+    return np.broadcast_to(suits[..., None, None], (*largest.shape, 1)).astype(np.uint8)
+
+
 def _packed_shape(library: Library, matrix: Matrix) -> tuple[int, ...]:
     *experts, outputs, _ = matrix.shape
     directory_bytes = panels.CACHE_LINE if matrix.format == BFLOAT16 else 0  # for each panel; see matmul.h
@@ -156,6 +167,8 @@ def _panel_layout(library: Library, matrix: AnyMatrix) -> panels.Layout:
     arrays = matrix.format.row_arrays(inputs + -inputs % kernels.INPUT_GROUP)
     codes = arrays.pop("codes")
     parts = {name: panels.Part(row.dtype, row.length, word=row.dtype.itemsize) for name, row in arrays.items()}
+    if matrix.format == FP8 and library.instruction_set in FIXED_POINT_BUILDS:
+        parts["suits_fixed_point"] = panels.Part(np.uint8, 1, word=1)
     parts["codes"] = panels.Part(codes.dtype, codes.length, word=_kernel(matrix.format).word_bytes)
     return panels.Layout(parts, library.panel_width)
 
