@@ -58,8 +58,9 @@ def _functions() -> ctypes.CDLL | None:
     except library.UnavailableError:
         return None
     address, count, word = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int32
-    search = [address, address, count]
-    functions.pallasite_quantize_rows.argtypes = [word, address, count, count, ctypes.c_bool, *search, address, address]
+    rows = word, address, count, count
+    search = address, address, count
+    functions.pallasite_quantize_rows.argtypes = (*rows, ctypes.c_bool, *search, address, address)
     functions.pallasite_quantize_to_int4.argtypes = [word, address, count, word, address, address, address]
     functions.pallasite_quantize_rows.restype = functions.pallasite_quantize_to_int4.restype = None
     return functions
