@@ -113,6 +113,13 @@ T* unpacking_room(int64_t count) {
   return reinterpret_cast<T*>(scratch.take(count * sizeof(T)));
 }
 
+// The tiles of rows that meet each panel together.
+struct RowBlock {
+  int64_t first_task, first_tile, end_tile;
+  int64_t passes;          // through each panel
+  float share_of_a_group;  // in all the groups of those passes
+};
+
 template <class Kernel>
 void matmul_with(const float* x, int64_t rows, const PackedMatrix& weights, const Results& results) {
   using Group = typename Kernel::Group;
@@ -131,22 +138,27 @@ void matmul_with(const float* x, int64_t rows, const PackedMatrix& weights, cons
 
   // A task is a block of tiles times a panel, or times a gate's panel and then the one that it multiplies.
   const int64_t blocks = std::min(tiles, divide_up(rows * groups * sizeof(Group), input_block_bytes()));
-  const int64_t columns = panels / results.halves(), tasks = blocks * columns;
-  parallel_for(tasks, [&](int64_t task) {
-    const int64_t block = task / columns, column = task % columns;
-    const int64_t first_tile = tiles * block / blocks, end_tile = tiles * (block + 1) / blocks,
-                  passes = end_tile - first_tile + Kernel::kUnpacks;
+  const int64_t columns = panels / results.halves();
+  const auto block_at = [&](int64_t number) {
+    const int64_t first_tile = tiles * number / blocks, end_tile = tiles * (number + 1) / blocks;
+    const int64_t passes = end_tile - first_tile + Kernel::kUnpacks;
+    return RowBlock{number * columns, first_tile, end_tile, passes, 1.f / (groups * passes)};
+  };
+  const RowBlock first_block = block_at(0);  // a decoding step has no other, and its tasks are too short for divisions
+  parallel_stretches(blocks * columns, [&](int64_t task, int64_t stretch_end) {
+    const RowBlock block = task < columns ? first_block : block_at(task / columns);
+    const int64_t column = task - block.first_task;
     // Past this thread's stretch lie weights that another thread has already read.
-    const int64_t columns_left = std::min(stretch_end(task, tasks) - task, columns - column);
+    const int64_t columns_left = std::min(stretch_end - task, columns - column);
     for (int64_t index = column; index < panels; index += columns) {
       const Panel stored = panel_of(weights, index);
       const int64_t bytes = stored.end - stored.scales;
-      Prefetcher prefetcher(stored.codes + Prefetcher::lead() + (passes > 1 ? bytes : 0),
-                            weights.panel(index + columns_left), divide_up(bytes, groups) / passes);
+      Prefetcher prefetcher(stored.codes + Prefetcher::lead() + (block.passes > 1 ? bytes : 0),
+                            weights.panel(index + columns_left), int64_t(bytes * block.share_of_a_group) + 1);
       const Panel panel = Kernel::open(stored, groups, std::min(rows, tile_rows), prefetcher);
       const PanelOutputs outputs(weights, results, index);
       alignas(kCacheLine) float sums[Kernel::kRows * kPanel];
-      for (int64_t tile = first_tile; tile < end_tile; tile++) {
+      for (int64_t tile = block.first_tile; tile < block.end_tile; tile++) {
         outputs.prefetch(tile * tile_rows, rows_in(tile));
         Kernel::multiply(prepared + tile * tile_rows * groups, rows_in(tile), groups, panel, prefetcher, sums);
         outputs.store(sums, tile * tile_rows, rows_in(tile));

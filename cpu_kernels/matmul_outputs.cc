@@ -5,7 +5,7 @@
 namespace pallasite {
 
 PanelOutputs::PanelOutputs(const PackedMatrix& weights, const Results& results, int64_t panel)
-    : width_(weights.outputs / results.halves()) {
+    : width_(results.gated ? weights.outputs / 2 : weights.outputs) {
   const int64_t first = panel * kPanel;
   follows_gate_ = first >= width_;
   const int64_t column = follows_gate_ ? first - width_ : first;

@@ -76,11 +76,12 @@ class alignas(128) Stretch {
  public:
   void assign(Tasks tasks) { left_.store(tasks, std::memory_order_relaxed); }
 
+  // Returns those that were left before.
   Tasks take_first() {
     Tasks left = left_.load(std::memory_order_relaxed);
     while (!left.empty() && !left_.compare_exchange_weak(left, {left.next + 1, left.end})) {
     }
-    return {left.next, left.next + !left.empty()};
+    return left;
   }
 
   Tasks take_later_half() {
@@ -104,7 +105,7 @@ class Pool {
   }
 
   // Declines when another thread's job has the workers.
-  bool try_run(int64_t count, void (*run)(const void*, int64_t), const void* body) {
+  bool try_run(int64_t count, RunTask run, const void* body) {
     std::unique_lock turn(turn_, std::try_to_lock);
     if (!turn) return false;
     const int64_t threads = stretches_.size();
@@ -141,7 +142,7 @@ class Pool {
 
   void work(size_t id) {
     do {
-      for (Tasks first; !(first = stretches_[id].take_first()).empty();) run_(body_, first.next);
+      for (Tasks left; !(left = stretches_[id].take_first()).empty();) run_(body_, left.next, left.end);
     } while (take_over_from_another(id));
   }
 
@@ -159,7 +160,7 @@ class Pool {
   std::vector<Stretch> stretches_;
   uint64_t jobs_ = 0;
   alignas(128) std::atomic<uint64_t> open_job_{0};
-  void (*run_)(const void*, int64_t) = nullptr;
+  RunTask run_ = nullptr;
   const void* body_ = nullptr;
   std::fenv_t float_mode_;
   alignas(128) std::atomic<int> joined_{0};
@@ -172,10 +173,10 @@ class Pool {
 void set_thread_count(int count) { requested_threads = count; }
 int thread_count() { return requested_threads; }
 
-void run_tasks(int64_t count, void (*run)(const void*, int64_t), const void* body) {
+void run_tasks(int64_t count, RunTask run, const void* body) {
   static Pool& pool = *new Pool(thread_count());  // never destroyed: its threads outlive main
   if (count > 1 && pool.try_run(count, run, body)) return;
-  for (int64_t task = 0; task < count; task++) run(body, task);
+  for (int64_t task = 0; task < count; task++) run(body, task, count);
 }
 
 }  // namespace pallasite

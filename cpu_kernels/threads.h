@@ -11,18 +11,23 @@ namespace pallasite {
 void set_thread_count(int count);
 int thread_count();
 
-// Where the stretch of tasks that holds `task` ends.
-inline int64_t stretch_end(int64_t task, int64_t count) {
-  const int64_t threads = thread_count();
-  return count * (((task + 1) * threads + count - 1) / count) / threads;
+using RunTask = void (*)(const void* body, int64_t task, int64_t stretch_end);
+void run_tasks(int64_t count, RunTask run, const void* body);
+
+// Runs body(task, stretch_end) for each task below `count`. Each thread walks a stretch of its own in order, then helps
+// with the others.
+template <class Body>
+void parallel_stretches(int64_t count, const Body& body) {
+  const RunTask run = [](const void* erased, int64_t task, int64_t stretch_end) {
+    (*static_cast<const Body*>(erased))(task, stretch_end);
+  };
+  run_tasks(count, run, &body);
 }
 
-void run_tasks(int64_t count, void (*run)(const void* body, int64_t task), const void* body);
-
-// Runs body(0) to body(count - 1). Each thread walks a stretch of its own in order, then helps with the others.
+// Runs body(0) to body(count - 1).
 template <class Body>
 void parallel_for(int64_t count, const Body& body) {
-  run_tasks(count, [](const void* erased, int64_t task) { (*static_cast<const Body*>(erased))(task); }, &body);
+  parallel_stretches(count, [&](int64_t task, int64_t) { body(task); });
 }
 
 // Runs body(row) for cheap rows, in tasks large enough to be worth handing to another thread.
