@@ -20,6 +20,13 @@ bool Feed::offer(const int32_t* input, int64_t size) {
   return !has_ended_;
 }
 
+bool Feed::withdraw_last() {
+  std::lock_guard lock(mutex_);
+  if (inputs_.empty()) return false;
+  inputs_.pop_back();
+  return true;
+}
+
 bool Feed::take_result(int32_t* result, std::chrono::milliseconds patience) {
   std::unique_lock lock(mutex_);
   result_came_.wait_for(lock, patience, [this] { return !results_.empty(); });
@@ -31,8 +38,9 @@ bool Feed::exchange(const int32_t* result, int64_t size, int32_t* next_input) {
   results_.emplace_back(result, result + size);
   const bool goes_on = move_first(inputs_, next_input);
   has_ended_ = !goes_on;
+  const bool needs_host = inputs_.empty() || std::count(urgent_.begin(), urgent_.end(), result[0]);
   lock.unlock();
-  result_came_.notify_one();
+  if (needs_host) result_came_.notify_one();
   return goes_on;
 }
 

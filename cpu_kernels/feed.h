@@ -7,15 +7,21 @@
 #include <cstdint>
 #include <deque>
 #include <mutex>
+#include <utility>
 #include <vector>
 
 namespace pallasite {
 
 // The program never waits for the host: if no input is there when a step ends, it ends too.
+// It wakes the host only when it has taken the last input, or when a result begins with one of the `urgent` numbers.
 class Feed {
  public:
-  // The host's side. `offer` returns false if the program has ended, and `take_result` if none came in time.
+  explicit Feed(std::vector<int32_t> urgent) : urgent_(std::move(urgent)) {}
+
+  // The host's side. `offer` returns false if the program has ended, `withdraw_last` if it has taken every input, and
+  // `take_result` if none came in time.
   bool offer(const int32_t* input, int64_t size);
+  bool withdraw_last();
   bool take_result(int32_t* result, std::chrono::milliseconds patience);
 
   // The program's side: leaves a step's result, and takes the next step's input if there is one.
@@ -25,6 +31,7 @@ class Feed {
   void release();
 
  private:
+  const std::vector<int32_t> urgent_;
   std::mutex mutex_;
   std::condition_variable result_came_;
   std::deque<std::vector<int32_t>> inputs_, results_;

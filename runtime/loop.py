@@ -36,7 +36,6 @@ class Loop:
         self.runner = runner
         self.features = features
         self.queued: deque[QueuedStep] = deque()
-        self._steps_ahead = max(num_stages - 1, 1)  # enough to keep every pipeline stage busy
 
     def step(self) -> list[SequenceUpdate]:
         updates = []
@@ -64,8 +63,8 @@ class Loop:
         self.runner.sample(step)
 
         self.queued.append(QueuedStep(step, features))
-        waits = any(feature.waits_after_sampling(plan) for feature in features) or self.runner.compiles_after(step)
-        return updates + self._collect(leave_queued=0 if waits else self._steps_ahead)
+        waits = any(feature.waits_after_sampling(plan) for feature in features)
+        return updates + self._collect(leave_queued=0 if waits else self.runner.steps_ahead(step))
 
     def finish(self, sequences: Set[Sequence]) -> None:
         """Free their slots and pages. What queued steps still compute for them is dropped."""
@@ -74,6 +73,9 @@ class Loop:
         self.scheduler.remove(sequences)
         for feature in self.features:
             feature.forget(sequences)
+        while self.queued and self.runner.withdraw(self.queued[-1].step):
+            self.queued.pop()
+            self.pace.step_was_withdrawn()
 
     def use_weights(self, model: Model) -> None:
         self.runner.worker.use_weights(model)

@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import json
+import math
 import statistics
 import subprocess
 import sys
@@ -17,8 +18,10 @@ from pallasite.llm import engine_of
 from pallasite.plan.footprint import Footprint
 from pallasite.plan.peaks import TRIES, cpu_bandwidth
 from pallasite.runtime.driver import Driver
+from pallasite.runtime.execution import decode
 
 ROUNDS = 7
+WHOLE_BURSTS = math.lcm(*range(1, decode.MAX_STEPS_AHEAD + 1))  # steps; a lone sequence's results come a few at a time
 RANDOM = np.random.default_rng()
 
 
@@ -27,14 +30,20 @@ def prompts_of(count: int, length: int) -> list[dict[str, list[int]]]:
 
 
 def decoding(
-    llm: LLM, count: int, context: int = 32, steps: int = 32, waiting: int = 0, **settings: float
+    llm: LLM,
+    count: int,
+    context: int = 32,
+    steps: int = 3 * WHOLE_BURSTS,
+    waiting: int = 0,
+    streamed: bool = False,
+    **settings: float,
 ) -> np.ndarray:
     """Seconds a step, by the clock and of this thread's processor time, once `count` sequences are all decoding."""
     engine, params = engine_of(llm), SamplingParams(**{"temperature": 0, "ignore_eos": True} | settings)
-    params.max_tokens = steps + count + 8
+    params.max_tokens = steps + count + 16
     requests = [engine.make_request(prompt, params) for prompt in prompts_of(count, context) + prompts_of(waiting, 8)]
     driver = Driver(engine)
-    driver.add(requests)
+    driver.add(requests, streamed)
     while requests[count - 1].num_generated_tokens < 3:
         driver.step()
     start = time.perf_counter(), time.thread_time()
@@ -53,8 +62,8 @@ def ratio(first: Callable[[], float], second: Callable[[], float]) -> float:
 def overheads(llm: LLM) -> None:
     for count in (1, 16):
         share = ratio(
-            lambda: decoding(llm, count, steps=16)[0],  # noqa: B023
-            lambda: decoding(llm, count, steps=16, temperature=0.8, top_p=0.9)[0],  # noqa: B023
+            lambda: decoding(llm, count, steps=WHOLE_BURSTS)[0],  # noqa: B023
+            lambda: decoding(llm, count, steps=WHOLE_BURSTS, temperature=0.8, top_p=0.9)[0],  # noqa: B023
         )
         clock, own = np.median([decoding(llm, count) for _ in range(3)], axis=0)
         print(f"{count} sequences: temperature and top-p run at {share:.3f} of greedy's speed")
@@ -63,7 +72,7 @@ def overheads(llm: LLM) -> None:
     def crowded() -> float:
         with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
             try:
-                return decoding(llm, 1, steps=64)[0]
+                return decoding(llm, 1, steps=6 * WHOLE_BURSTS)[0]
             finally:
                 neighbour.kill()
 
@@ -79,13 +88,18 @@ def step(llm: LLM) -> None:
     model, rounds = engine_of(llm).model, []
     bytes_read = Footprint(model.config, model.ops, model.formats, model.cache_dtype, 1).products(1, 1).bytes
     for _ in range(ROUNDS):
-        clock, own = min((decoding(llm, 1, context=8, steps=16) for _ in range(TRIES)), key=lambda times: times[0])
+        clock = min(decoding(llm, 1, context=8, steps=WHOLE_BURSTS)[0] for _ in range(TRIES))
         cpu_bandwidth.cache_clear()
         rate, bandwidth = bytes_read / clock, cpu_bandwidth()
-        rounds.append((clock, own, rate, bandwidth, rate / bandwidth))
-    clock, own, rate, bandwidth, share = np.median(rounds, axis=0)
-    print(f"a step takes {clock * 1e3:.2f} ms, and Python works {own * 1e3:.2f} ms ({own / clock:.1%}) meanwhile")
+        rounds.append((clock, rate, bandwidth, rate / bandwidth))
+    clock, rate, bandwidth, share = np.median(rounds, axis=0)
+    print(f"a step takes {clock * 1e3:.2f} ms")
     print(f"it reads its weights at {rate / 1e9:.1f} GB/s, {share:.0%} of {bandwidth / 1e9:.1f}")
+
+    steps = math.lcm(WHOLE_BURSTS, decode.MAX_STEPS)  # so that the calls of the program count too
+    for streamed in (False, True):
+        clock, own = np.median([decoding(llm, 1, 8, steps, streamed=streamed) for _ in range(ROUNDS)], axis=0)
+        print(f"{'streamed' if streamed else 'unstreamed'}, Python works {own * 1e3:.2f} ms a step ({own / clock:.1%})")
 
 
 def scaling(llm: LLM) -> None:

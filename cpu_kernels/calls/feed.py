@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,9 +18,9 @@ Address = UInt32[Any, "2"]  # JAX has no 64-bit integers by default
 class Feed:
     """The host's side. Its address serves one call of one program, whose inputs and results have fixed shapes."""
 
-    def __init__(self, library: Library, result_shape: tuple[int, ...]) -> None:
+    def __init__(self, library: Library, result_shape: tuple[int, ...], urgent: Sequence[int] = ()) -> None:
         self._functions = _declared(library)
-        self._pointer = self._functions.pallasite_new_feed()
+        self._pointer = self._functions.pallasite_new_feed(np.array(urgent, np.int32).tobytes(), len(urgent))
         self._result_shape = result_shape
         # At exit, a thread may still be waiting on it.
         weakref.finalize(self, self._functions.pallasite_release_feed, self._pointer).atexit = False
@@ -31,6 +32,10 @@ class Feed:
     def offer(self, step_input: Int32[np.ndarray, "*shape"]) -> bool:
         """Returns False if the program has already ended."""
         return bool(self._functions.pallasite_offer(self._pointer, step_input.tobytes(), step_input.size))
+
+    def withdraw_last(self) -> bool:
+        """Undo the last `offer`. Returns False if the program has already taken that input."""
+        return bool(self._functions.pallasite_withdraw_last(self._pointer))
 
     def take_result(self, milliseconds: int) -> Int32[np.ndarray, "*shape"] | None:
         """The oldest that has not been taken, unless it takes longer than that to come."""
@@ -51,9 +56,12 @@ def exchange(
 @functools.cache
 def _declared(library: Library) -> ctypes.CDLL:
     functions = library.functions
+    functions.pallasite_new_feed.argtypes = [ctypes.c_void_p, ctypes.c_int64]
     functions.pallasite_new_feed.restype = ctypes.c_void_p
     functions.pallasite_release_feed.argtypes = [ctypes.c_void_p]
     functions.pallasite_release_feed.restype = None
+    functions.pallasite_withdraw_last.argtypes = [ctypes.c_void_p]
+    functions.pallasite_withdraw_last.restype = ctypes.c_bool
     for function in (functions.pallasite_offer, functions.pallasite_take_result):
         function.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64]
         function.restype = ctypes.c_bool

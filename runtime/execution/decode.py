@@ -1,10 +1,10 @@
 """A lone sequence's steps on the CPU kernels, as one program that runs for as long as the host feeds it.
 
 Calling a step's two programs takes JAX over a millisecond, on a core that the kernels need. The host still plans each
-step and gets each token as soon as it is sampled, so nothing is computed or delayed beyond the usual one step ahead.
+step. It may queue a few at a time, and then sleeps until the last of them begins or a token ends the sequence.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,12 +18,20 @@ from pallasite.cpu_kernels.library import Library
 from pallasite.model.ops.attention_types import KVPages
 from pallasite.runtime.execution.forward import Carry, ForwardResult, ForwardState
 from pallasite.runtime.execution.sample import SampleResult
-from pallasite.runtime.sampling.results import NUM_COLUMNS
+from pallasite.runtime.sampling.results import NOT_FINITE, NUM_COLUMNS
 from pallasite.runtime.sampling.rows import SamplerRows
 
 MIN_LAYERS = 12  # with fewer, a call has too few arrays to repay the compiling of one more program
 MAX_STEPS = 32  # of one call, since other threads' JAX programs may have to wait for its end
 PATIENCE_MILLISECONDS = 50  # between looks for Ctrl-C, and for a program that has failed
+
+# The weights push Python's code out of the caches, so a step costs the host several times less right after another.
+MAX_STEPS_AHEAD = 4
+MAX_BYTES_AHEAD = 1 << 30  # of weights to read, since a new request waits behind those steps
+
+
+def steps_ahead(weight_bytes: int) -> int:
+    return min(max(MAX_BYTES_AHEAD // weight_bytes, 1), MAX_STEPS_AHEAD)
 
 
 class DecodeResult(NamedTuple):
@@ -63,8 +71,8 @@ class DecodePass:
 class DecodeCall:
     """The host's side of one call of that program."""
 
-    def __init__(self, library: Library, call: Callable[[Address], Bool[Array, ""]]) -> None:
-        self._feed = Feed(library, (1, NUM_COLUMNS))
+    def __init__(self, library: Library, call: Callable[[Address], Bool[Array, ""]], stop_token_ids: Set[int]) -> None:
+        self._feed = Feed(library, (1, NUM_COLUMNS), urgent=[*stop_token_ids, NOT_FINITE])
         self._goes_on = call(self._feed.address)
         self._num_steps = 1
 
@@ -72,6 +80,10 @@ class DecodeCall:
         """Returns False if the step needs a new call."""
         self._num_steps += 1
         return self._num_steps <= MAX_STEPS and self._feed.offer(packed)
+
+    def withdraw_last_step(self) -> bool:
+        """Returns False if it has already begun."""
+        return self._feed.withdraw_last()
 
     def next_results(self) -> Int[np.ndarray, "1 columns"]:
         """Wait for those of the oldest step whose results have not been taken."""

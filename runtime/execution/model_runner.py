@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from pallasite.model.ops.low_rank_types import NO_ADAPTER
-from pallasite.runtime.execution.decode import DecodeCall
+from pallasite.runtime.execution.decode import DecodeCall, steps_ahead
 from pallasite.runtime.execution.program_keys import Decode
 from pallasite.runtime.execution.programs import Programs
 from pallasite.runtime.execution.sample import LogitsProcessor
@@ -65,6 +65,9 @@ class ModelRunner:
         self.name = name  # tells the other hosts which of their workers is meant
         self._hosts = hosts
         self._has_decode_program = hosts.alone and programs.decode_library is not None
+        self._usual_steps_ahead = max(len(programs.model.stages) - 1, 1)  # enough to keep every pipeline stage busy
+        # A snapshot of a recurrent state is kept only if the host knows its tokens by the next step.
+        self._decode_steps_ahead = 1 if programs.geometry.num_state_slots else steps_ahead(programs.model.weight_bytes)
         self._adapter_slots = np.full(programs.capacity.num_slots, NO_ADAPTER, np.int32)  # as the devices have them
 
     def warm_up(self) -> None:
@@ -88,12 +91,13 @@ class ModelRunner:
     def token_bucket(self, plan: StepPlan) -> int:
         return _bucket_for(plan.num_tokens, self.programs.token_buckets)
 
-    def compiles_after(self, step: Step) -> bool:
-        """Whether the next step is likely to compile `Decode`, for which this one's token should not wait."""
-        if not self._has_decode_program or self.worker.has_compiled(Decode()) or len(step.plan.chunks) != 1:
-            return False
+    def steps_ahead(self, step: Step) -> int:
+        """How many steps, up to this one, the host may leave queued while it plans the next."""
+        if not step.decode_call:
+            return 0 if self._compiles_after(step) else self._usual_steps_ahead
         sequence = step.plan.chunks[0].sequence
-        return step.is_plain and sequence.is_decoding and sequence.num_tokens < sequence.max_length
+        reads_each_token = sequence.is_streamed or sequence.params.stop
+        return 1 if reads_each_token else self._decode_steps_ahead
 
     def forward(self, step: Step) -> None:
         """Queue the plan's tokens through the layers."""
@@ -109,7 +113,7 @@ class ModelRunner:
             return
         packed = pack_step(plan, self.token_bucket(plan), geometry)
         if step.is_plain and plan.num_tokens == plan.num_logits == 1 and self._has_decode_program:
-            step.decode_call = self.worker.decode(packed)
+            step.decode_call = self.worker.decode(packed, plan.chunks[0].sequence.stop_token_ids)
         elif step.taps is None:
             self._on_every_host(Worker.forward, packed)
         else:
@@ -140,6 +144,21 @@ class ModelRunner:
         for array, num_live_rows in step.results:
             tokens += read_results(np.asarray(array)[:num_live_rows])
         return tokens
+
+    def withdraw(self, step: Step) -> bool:
+        """Take back the last queued step, if its sequence has finished and it has not begun. Returns whether it did."""
+        if not step.decode_call:
+            return False
+        [chunk] = step.plan.chunks
+        may_be_in_prefix_cache = chunk.positions.start < len(chunk.sequence.token_ids)
+        return chunk.sequence.finished and not may_be_in_prefix_cache and step.decode_call.withdraw_last_step()
+
+    def _compiles_after(self, step: Step) -> bool:
+        """Whether the next step is likely to compile `Decode`, for which this one's token should not wait."""
+        if not self._has_decode_program or self.worker.has_compiled(Decode()) or len(step.plan.chunks) != 1:
+            return False
+        sequence = step.plan.chunks[0].sequence
+        return step.is_plain and sequence.is_decoding and sequence.num_tokens < sequence.max_length
 
     def _place_adapters(self, plan: StepPlan) -> None:
         for slot, adapter in plan.adapter_loads:

@@ -1,7 +1,7 @@
 """This process's part of the devices' state, and the compiled programs that advance it."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -156,11 +156,12 @@ class Worker:
         sampled.results.copy_to_host_async()
         return sampled.results
 
-    def decode(self, packed: Int[np.ndarray, "rows 2"]) -> DecodeCall:
+    def decode(self, packed: Int[np.ndarray, "rows 2"], stop_token_ids: Set[int]) -> DecodeCall:
         """`forward` and `sample` for one token. The step joins the program of the step before, if that still runs."""
         if self._decoding is None or not self._decoding.add_step(packed):
             assert self.programs.decode_library
-            self._decoding = DecodeCall(self.programs.decode_library, functools.partial(self._call_decode, packed))
+            call = functools.partial(self._call_decode, packed)
+            self._decoding = DecodeCall(self.programs.decode_library, call, stop_token_ids)
         return self._decoding
 
     def _call_decode(self, packed: np.ndarray, feed: Address) -> Bool[Array, ""]:

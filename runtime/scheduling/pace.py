@@ -72,6 +72,9 @@ class Pace:
     def step_was_queued(self) -> None:
         self._queued_at.append(self._clock())
 
+    def step_was_withdrawn(self) -> None:
+        self._queued_at.pop()
+
     def step_was_collected(self, plan: StepPlan) -> None:
         """The host does not wait for a step that has no logits, so that one is timed together with the next."""
         queued_at = self._queued_at.popleft()

@@ -77,16 +77,42 @@ def test_no_step_overtakes_those_of_a_request_that_comes_and_goes(llm, looping):
     assert [visitor.output().outputs for visitor in visitors] == outputs(llm, prompts, brief)
 
 
-def test_a_stop_wastes_one_step_and_a_mask_takes_the_usual_programs(llm, looping, calls):
+def test_a_mask_takes_the_usual_programs(llm, looping, calls):
     masked = replace(SAMPLED, max_tokens=5, allowed_token_ids=[7, 8])
     assert outputs(looping, random_prompt(4), masked) == outputs(llm, random_prompt(4), masked)
     assert calls.call_count == 0
-    [[whole]] = outputs(llm, random_prompt(4))
-    stopping = replace(SAMPLED, stop_token_ids=[whole.token_ids[9]])
-    with mock.patch.object(worker_of(looping), "decode", wraps=worker_of(looping).decode) as steps:
-        [[stopped]] = outputs(looping, random_prompt(4), stopping)
-    assert [[stopped]] == outputs(llm, random_prompt(4), stopping)
-    assert steps.call_count == len(stopped.token_ids)  # the first token came with the prompt
+
+
+@pytest.mark.parametrize(
+    ("settings", "streamed", "steps_ahead"),
+    [({}, False, decode.MAX_STEPS_AHEAD), ({}, True, 1), ({"stop": ["never said"]}, False, 1)],
+)
+def test_the_host_runs_further_ahead_only_if_nobody_reads_each_token(looping, settings, streamed, steps_ahead):
+    engine = engine_of(looping)
+    with Driver(engine) as driver:
+        driver.add([engine.make_request(random_prompt(4), replace(SAMPLED, **settings))], streamed)
+        for _ in range(10):
+            driver.step()
+        assert len(engine._current_loop().queued) == steps_ahead
+
+
+def test_a_large_model_queues_no_more_than_one_step():
+    assert [decode.steps_ahead(megabytes << 20) for megabytes in (200, 400, 3000)] == [4, 2, 1]
+
+
+def test_steps_past_a_stop_are_taken_back_and_leave_the_prefix_cache_right(llm, looping):
+    page_size, brief = engine_of(looping).model.ops.page_size, replace(SAMPLED, max_tokens=2)
+    pace = engine_of(looping)._current_loop().pace
+    with mock.patch.object(pace, "step_was_withdrawn", wraps=pace.step_was_withdrawn) as withdrawals:
+        for length in range(2 * page_size - 6, 2 * page_size + 2):  # of the whole text, around the end of a page
+            prompt = random_prompt(page_size, seed=length)
+            [[unstopped]] = outputs(llm, prompt)
+            stopping = replace(SAMPLED, stop_token_ids=[unstopped.token_ids[length - page_size - 1]])
+            [[stopped]] = outputs(looping, prompt, stopping)
+            assert [[stopped]] == outputs(llm, prompt, stopping)
+            next_turn = {"prompt_token_ids": [*prompt["prompt_token_ids"], *unstopped.token_ids]}
+            assert outputs(looping, next_turn, brief) == outputs(llm, next_turn, brief)
+    assert withdrawals.called
 
 
 def test_a_first_token_does_not_wait_for_the_program_to_compile(looping, calls):
@@ -108,14 +134,15 @@ def test_a_feed_keeps_its_order_and_ends_with_its_program(llm):
 
     feed, inputs = Feed(library, (2,)), np.arange(8, dtype=np.int32).reshape(4, 2)
     assert all(map(feed.offer, inputs[1:])) and feed.take_result(0) is None
+    assert feed.offer(inputs[0]) and feed.withdraw_last()
     jax.block_until_ready(double_each(feed.address, inputs[0]))
-    assert not feed.offer(inputs[0])
+    assert not feed.offer(inputs[0]) and not feed.withdraw_last()
     np.testing.assert_array_equal([feed.take_result(0) for _ in inputs], 2 * inputs)
     assert feed.take_result(0) is None
 
 
 def test_the_host_does_not_wait_forever_for_a_program_that_has_ended(llm):
-    call = decode.DecodeCall(engine_of(llm).model.ops.library, lambda address: jnp.array(False))
+    call = decode.DecodeCall(engine_of(llm).model.ops.library, lambda address: jnp.array(False), set())
     with pytest.raises(RuntimeError, match="ended without a step's results"):
         call.next_results()
 
