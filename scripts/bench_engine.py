@@ -3,7 +3,6 @@
 import argparse
 import itertools
 import json
-import math
 import statistics
 import subprocess
 import sys
@@ -21,7 +20,6 @@ from pallasite.runtime.driver import Driver
 from pallasite.runtime.execution import decode
 
 ROUNDS = 7
-WHOLE_BURSTS = math.lcm(*range(1, decode.MAX_STEPS_AHEAD + 1))  # steps; a lone sequence's results come a few at a time
 RANDOM = np.random.default_rng()
 
 
@@ -33,13 +31,15 @@ def decoding(
     llm: LLM,
     count: int,
     context: int = 32,
-    steps: int = 3 * WHOLE_BURSTS,
+    steps: int = 32,
     waiting: int = 0,
     streamed: bool = False,
     **settings: float,
 ) -> np.ndarray:
     """Seconds a step, by the clock and of this thread's processor time, once `count` sequences are all decoding."""
     engine, params = engine_of(llm), SamplingParams(**{"temperature": 0, "ignore_eos": True} | settings)
+    if count == 1:  # its results come a few at a time
+        steps += -steps % decode.steps_ahead(engine.model.weight_bytes)
     params.max_tokens = steps + count + 16
     requests = [engine.make_request(prompt, params) for prompt in prompts_of(count, context) + prompts_of(waiting, 8)]
     driver = Driver(engine)
@@ -62,8 +62,8 @@ def ratio(first: Callable[[], float], second: Callable[[], float]) -> float:
 def overheads(llm: LLM) -> None:
     for count in (1, 16):
         share = ratio(
-            lambda: decoding(llm, count, steps=WHOLE_BURSTS)[0],  # noqa: B023
-            lambda: decoding(llm, count, steps=WHOLE_BURSTS, temperature=0.8, top_p=0.9)[0],  # noqa: B023
+            lambda: decoding(llm, count, steps=16)[0],  # noqa: B023
+            lambda: decoding(llm, count, steps=16, temperature=0.8, top_p=0.9)[0],  # noqa: B023
         )
         clock, own = np.median([decoding(llm, count) for _ in range(3)], axis=0)
         print(f"{count} sequences: temperature and top-p run at {share:.3f} of greedy's speed")
@@ -72,7 +72,7 @@ def overheads(llm: LLM) -> None:
     def crowded() -> float:
         with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
             try:
-                return decoding(llm, 1, steps=6 * WHOLE_BURSTS)[0]
+                return decoding(llm, 1, steps=64)[0]
             finally:
                 neighbour.kill()
 
@@ -88,7 +88,7 @@ def step(llm: LLM) -> None:
     model, rounds = engine_of(llm).model, []
     bytes_read = Footprint(model.config, model.ops, model.formats, model.cache_dtype, 1).products(1, 1).bytes
     for _ in range(ROUNDS):
-        clock = min(decoding(llm, 1, context=8, steps=WHOLE_BURSTS)[0] for _ in range(TRIES))
+        clock = min(decoding(llm, 1, context=8, steps=16)[0] for _ in range(TRIES))
         cpu_bandwidth.cache_clear()
         rate, bandwidth = bytes_read / clock, cpu_bandwidth()
         rounds.append((clock, rate, bandwidth, rate / bandwidth))
@@ -96,7 +96,7 @@ def step(llm: LLM) -> None:
     print(f"a step takes {clock * 1e3:.2f} ms")
     print(f"it reads its weights at {rate / 1e9:.1f} GB/s, {share:.0%} of {bandwidth / 1e9:.1f}")
 
-    steps = math.lcm(WHOLE_BURSTS, decode.MAX_STEPS)  # so that the calls of the program count too
+    steps = 3 * decode.MAX_STEPS  # so that the calls of the program count too
     for streamed in (False, True):
         clock, own = np.median([decoding(llm, 1, 8, steps, streamed=streamed) for _ in range(ROUNDS)], axis=0)
         print(f"{'streamed' if streamed else 'unstreamed'}, Python works {own * 1e3:.2f} ms a step ({own / clock:.1%})")

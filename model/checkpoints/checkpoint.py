@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -91,16 +92,25 @@ class Checkpoint:
         stored = self._parts(name, expert)
         sizes = outputs if len(stored) == len(outputs) else (sum(outputs),)
         transposed = self._family.transposed_layers and name.layer is not None
-        parts = []
-        for part, size in zip(stored, sizes, strict=True):
+
+        def read(part: Stored, size: int) -> Matrix:
             if inputs is None and len(part.shape) > 1 and math.prod(part.shape) == size:  # a convolution's taps
-                parts.append(Matrix.of(part.load(part.shape).dequantize(np.float32).ravel()))
-                continue
+                return Matrix.of(part.load(part.shape).dequantize(np.float32).ravel())
             shape = (size,) if inputs is None else (size, inputs)
             # A quantized matrix always has a row for each output, since its groups run along the inputs.
             is_transposed = transposed and not part.is_quantized
-            parts.append(Matrix.of(part.load(shape[::-1]).values.T) if is_transposed else part.load(shape))
-        return join_outputs(parts)
+            return Matrix.of(part.load(shape[::-1]).values.T) if is_transposed else part.load(shape)
+
+        parts = list(zip(stored, sizes, strict=True))
+        format = stored[0].format
+        are_like_floats = all(part.format == format and not part.is_quantized for part in stored)
+        if len(parts) == 1 or inputs is None or format is None or not are_like_floats:
+            return join_outputs([read(part, size) for part, size in parts])
+        # Each part is copied into its place as it is read, so that they are not all held twice.
+        joined = np.empty((sum(sizes), inputs), format.code_type)
+        for (part, size), end in zip(parts, accumulate(sizes), strict=True):
+            joined[end - size : end] = read(part, size).values
+        return Matrix.of(joined)
 
     def _parts(self, name: Name, expert: int = 0) -> list[Stored]:
         if name == EMBEDDING and self._tied_tables:

@@ -62,8 +62,8 @@ class FixedState:
     recurrence: tuple[int, ...] | None = None  # the shape of the recurrence's own state
 
     def new_slots(self, ops: Ops, count: int) -> StateSlots:
-        recurrence = ops.new_states((count, *self.recurrence)) if self.recurrence else None
-        return StateSlots(ops.new_states((count, *self.convolution)), recurrence)
+        recurrence = ops.allocate((count, *self.recurrence), "float32") if self.recurrence else None
+        return StateSlots(ops.allocate((count, *self.convolution), "float32"), recurrence)
 
 
 # What a mixer may declare. Another kind of cache is another class here, which `LayerGroups` gives a place.

@@ -13,7 +13,7 @@ class FactorStack(NamedTuple):
     """Every slot's factors for all the matrices of one shape, since a program pays for each of its arguments.
 
     Each fused part of a matrix's outputs has its own A, and its own columns of B. A dense matrix is one expert.
-    Past a part's rank they hold what `Ops.new_factors` or an earlier adapter left there.
+    Past a part's rank they hold what `Ops.allocate` or an earlier adapter left there.
     """
 
     a: Float[Any, "matrices slots experts parts rank inputs"]

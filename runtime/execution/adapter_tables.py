@@ -63,7 +63,7 @@ class DeviceAdapters:
 
         def new_stack(stack: FactorStack, ranks: np.ndarray) -> FactorStack:
             a, b = devices.distribute(
-                lambda _: [ops.new_factors(each.shape, each.dtype) for each in (stack.a, stack.b)]
+                lambda _: [ops.allocate(each.shape, each.dtype) for each in (stack.a, stack.b)]
             )
             return FactorStack(a, b, self._on_each_device(ranks))
 

@@ -26,8 +26,8 @@ MAX_STEPS = 32  # of one call, since other threads' JAX programs may have to wai
 PATIENCE_MILLISECONDS = 50  # between looks for Ctrl-C, and for a program that has failed
 
 # The weights push Python's code out of the caches, so a step costs the host several times less right after another.
-MAX_STEPS_AHEAD = 4
-MAX_BYTES_AHEAD = 1 << 30  # of weights to read, since a new request waits behind those steps
+MAX_STEPS_AHEAD = 6
+MAX_BYTES_AHEAD = 1_500_000_000  # of weights to read, since a new request waits behind those steps
 
 
 def steps_ahead(weight_bytes: int) -> int:

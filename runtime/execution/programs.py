@@ -124,6 +124,12 @@ class Programs:
         slots = self.capacity.num_slots
         return jax.tree.map(lambda row: np.broadcast_to(np.zeros_like(row), (slots, *row.shape)), self._blank_slot)
 
+    def new_slots_on_devices(self, stage: int) -> SlotTables:
+        """The token ids are far the largest table, and only the slots in use need any."""
+        devices, blank = self.model.stages[stage].devices, self.new_slots()
+        token_ids = devices.distribute(lambda _: self.model.ops.allocate(blank.token_ids.shape, np.int32), WHOLE)
+        return devices.replicate(blank._replace(token_ids=None))._replace(token_ids=token_ids)
+
     def new_pending_rows(self) -> PendingRows:
         """The last turn of the sampler reads a whole bucket, which may reach past the step's rows."""
         return PendingRows.empty(self.capacity.max_step_tokens + self.row_buckets[-1], self.model.config.width)

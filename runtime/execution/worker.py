@@ -176,9 +176,9 @@ class Worker:
 
     def _new_state(self, stage: int) -> StageState:
         programs = self.programs
-        replicate = programs.model.stages[stage].devices.replicate
-        pending = replicate(programs.new_pending_rows()) if stage == programs.last_stage else None
-        slots = replicate(programs.new_slots())
+        devices = programs.model.stages[stage].devices
+        pending = devices.replicate(programs.new_pending_rows()) if stage == programs.last_stage else None
+        slots = programs.new_slots_on_devices(stage)
         adapters = programs.new_adapters(stage) if isinstance(programs, AdapterPrograms) else None
         return StageState(programs.weights(stage), programs.new_pool(stage), slots, pending, adapters)
 

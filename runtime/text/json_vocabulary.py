@@ -25,7 +25,7 @@ class JsonVocabulary:
             taken = {token["id"] for token in spec.setdefault("added_tokens", [])}
             spec["added_tokens"] += [asdict(late[id]) | flags for id in sorted(late.keys() - taken)]
             self._backend = _load(source := json.dumps(spec))
-        self._source = source
+        self._source = source.encode()  # as a string, one emoji would make each character take four bytes
         added = _added_by_id(self._backend)
         implied = {role: added[id].content for role, id in config.special_token_ids.items() if id in added}
         self.special_tokens = implied | config.special_tokens
@@ -59,7 +59,7 @@ class JsonVocabulary:
         return self._backend.decode(token_ids, skip_special_tokens=skip_special_tokens)
 
     def describe(self) -> str:
-        return self._source
+        return self._source.decode()
 
 
 def _load(source: str) -> Any:

@@ -97,7 +97,7 @@ def test_the_host_runs_further_ahead_only_if_nobody_reads_each_token(looping, se
 
 
 def test_a_large_model_queues_no_more_than_one_step():
-    assert [decode.steps_ahead(megabytes << 20) for megabytes in (200, 400, 3000)] == [4, 2, 1]
+    assert [decode.steps_ahead(megabytes * 10**6) for megabytes in (100, 700, 3000)] == [6, 2, 1]
 
 
 def test_steps_past_a_stop_are_taken_back_and_leave_the_prefix_cache_right(llm, looping):

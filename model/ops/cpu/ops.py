@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from pallasite.cpu_kernels.calls import low_rank, recurrence, rowwise
 from pallasite.cpu_kernels.calls.buffers import allocate
@@ -36,6 +37,9 @@ class CpuOps(Ops):
 
     def describe(self) -> str:
         return f"native CPU kernels ({self.library.instruction_set}, {self.library.threads} threads)"
+
+    def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> Shaped[Array, "*shape"]:
+        return allocate(self.library, shape, np.dtype(dtype).type)
 
     # Products
 
@@ -74,9 +78,6 @@ class CpuOps(Ops):
     def factor_dtype(self, weight_dtype: str) -> str:
         """A decoding step's terms take as long as reading their factors, and float16 is finer than bfloat16."""
         return "float32" if weight_dtype == "float32" else "float16"
-
-    def new_factors(self, shape: tuple[int, ...], dtype: np.dtype) -> Float[Array, "*shape"]:
-        return allocate(self.library, shape, dtype.type)  # the kernel reads only what was written
 
     def add_low_rank(
         self, y: Float[Array, "rows outputs"], x: Float[Array, "rows inputs"], terms: SlotTerms, batch: Batch
@@ -166,9 +167,6 @@ class CpuOps(Ops):
         )
 
     # Recurrent state
-
-    def new_states(self, shape: tuple[int, ...]) -> Float[Array, "slots *shape"]:
-        return allocate(self.library, shape, np.float32)
 
     def convolve(
         self,

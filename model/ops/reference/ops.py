@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from pallasite.model.formats.matrix import AnyMatrix, Matrix, as_plain
 from pallasite.model.ops.attention_types import AttentionSpec, KVPages, KVShape, Rotation
@@ -49,6 +49,10 @@ class Ops:
 
     def describe(self) -> str:
         return "plain XLA"
+
+    def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> Shaped[Array, "*shape"]:
+        """An array whose contents are written before they count. On a CPU it may take no memory until then."""
+        return jnp.zeros(shape, dtype)
 
     # Products
 
@@ -114,9 +118,6 @@ class Ops:
     def factor_dtype(self, weight_dtype: str) -> str:
         """Of the factors that `add_low_rank` reads, in a model whose float weights have that dtype."""
         return self.dtype
-
-    def new_factors(self, shape: tuple[int, ...], dtype: np.dtype) -> Float[Array, "*shape"]:
-        return jnp.zeros(shape, dtype)
 
     def add_low_rank(
         self, y: Float[Array, "rows outputs"], x: Float[Array, "rows inputs"], terms: SlotTerms, batch: Batch
@@ -225,9 +226,6 @@ class Ops:
         return latent_attention.attend(queries, pages, batch, scale)
 
     # Recurrent state
-
-    def new_states(self, shape: tuple[int, ...]) -> Float[Array, "slots *shape"]:
-        return jnp.zeros(shape, jnp.float32)
 
     def convolve(
         self,
