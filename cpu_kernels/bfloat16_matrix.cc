@@ -20,8 +20,7 @@ void pack_plain(Rows matrix, char* packed) {
 // The words of a plain or a compact panel, in `room` if they have to be expanded.
 const Bfloat16* words_of_panel(const char* packed, int64_t panel, int64_t groups, Scratch<Ints>& room) {
   const char* start = packed + panel_start(packed, panel);
-  if (reinterpret_cast<const Directory*>(packed)->layout == Bfloat16Layout::kPlain)
-    return reinterpret_cast<const Bfloat16*>(start);
+  if (Directory::of(packed).layout == Bfloat16Layout::kPlain) return reinterpret_cast<const Bfloat16*>(start);
   Ints* words = room.take(groups * kGroup);
   compact::Expander expander(start, packed + panel_start(packed, panel + 1), groups);
   for (int64_t group = 0; group < groups; group++) expander.next(words + group * kGroup);
@@ -40,7 +39,7 @@ void pack_bfloat16(const Bfloat16* weights, int64_t outputs, int64_t inputs, boo
 
 void read_bfloat16_rows(const char* packed, int64_t outputs, int64_t inputs, const int32_t* ids, int64_t count,
                         Bfloat16* rows) {
-  const bool is_fixed_point = reinterpret_cast<const Directory*>(packed)->layout == Bfloat16Layout::kFixedPoint;
+  const bool is_fixed_point = Directory::of(packed).layout == Bfloat16Layout::kFixedPoint;
   // Neighbouring ids often lie in one panel, which a task then expands once.
   parallel_for(divide_up(count, kPanel), [&](int64_t task) {
     static thread_local Scratch<Ints> room;

@@ -37,9 +37,7 @@ int64_t write_directory(char* packed, Bfloat16Layout layout, int64_t panels, Pan
   return starts[panels];
 }
 
-inline int64_t panel_start(const char* packed, int64_t panel) {
-  return reinterpret_cast<const Directory*>(packed)->starts()[panel];
-}
+inline int64_t panel_start(const char* packed, int64_t panel) { return Directory::of(packed).starts()[panel]; }
 
 // In the plain layout, where a word is a pair of one output's inputs.
 inline int64_t place_in_panel(int64_t output, int64_t input) { return (input / 2 * kPanel + output) * 2 + input % 2; }

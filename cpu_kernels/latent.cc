@@ -13,31 +13,18 @@ constexpr int kSlabRows = 12;      // of weights that are widened at a time, so 
 constexpr int kDotOutputs = kRegisters / 8;
 static_assert(kSlabRows % kDotOutputs == 0);
 
-struct Bfloat16 {
-  uint16_t bits;
-};
-
-template <class Weight>
-INLINE Floats widen_vector(const Weight* from) {
-  if constexpr (std::is_same_v<Weight, Bfloat16>) {
-    return (Floats)(load_ints(&from->bits) << 16);
-  } else {
-    return load(from);
-  }
-}
-
 template <class Weight>
 void widen_rows(const Weight* from, int64_t rows, int64_t size, int64_t width, float* to) {
   for (int64_t row = 0; row < rows; row++, from += size, to += width) {
     int64_t at = 0;
     for (; at + kLanes <= size; at += kLanes) {
       prefetch(from + kSlabRows * size + at);
-      write(to + at, widen_vector(from + at));
+      write(to + at, load(from + at));
     }
     for (; at < width; at += kLanes) {
       Weight rest[kLanes] = {};
       std::copy_n(from + at, std::max<int64_t>(size - at, 0), rest);
-      write(to + at, widen_vector(rest));
+      write(to + at, load(rest));
     }
   }
 }

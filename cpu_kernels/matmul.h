@@ -46,6 +46,8 @@ enum class Bfloat16Layout : int64_t { kPlain, kCompact, kFixedPoint };  // see b
 struct Directory {
   Bfloat16Layout layout;
 
+  static const Directory& of(const char* packed) { return *reinterpret_cast<const Directory*>(packed); }
+
   // Where each panel begins, and the last one ends, in bytes.
   const int64_t* starts() const { return reinterpret_cast<const int64_t*>(this + 1); }
   int64_t* starts() { return reinterpret_cast<int64_t*>(this + 1); }
@@ -62,9 +64,9 @@ struct PackedMatrix {
   const float* levels;    // of the sixteen codes, in the formats that have a table
   bool may_round_inputs;  // to 16 bits, for bfloat16 and fp8 weights, where the processor multiplies those faster
 
-  const Directory* directory() const { return reinterpret_cast<const Directory*>(panels); }
+  const Directory& directory() const { return Directory::of(panels); }
   const char* panel(int64_t index) const {
-    return panels + (format == WeightFormat::kBfloat16 ? directory()->starts()[index] : index * panel_bytes);
+    return panels + (format == WeightFormat::kBfloat16 ? directory().starts()[index] : index * panel_bytes);
   }
 };
 

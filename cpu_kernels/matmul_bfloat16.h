@@ -128,7 +128,7 @@ Matmul unpacking_for_tiles(int64_t rows) {
 template <int Parts>
 Matmul on_tiles(const PackedMatrix& weights, int64_t rows) {
   if (weights.format == WeightFormat::kFp8) return unpacking_for_tiles<Parts, Fp8Unpacker>(rows);
-  if (weights.directory()->layout == Bfloat16Layout::kCompact) return unpacking_for_tiles<Parts, CompactUnpacker>(rows);
+  if (weights.directory().layout == Bfloat16Layout::kCompact) return unpacking_for_tiles<Parts, CompactUnpacker>(rows);
   return matmul_with<Bfloat16Kernel<Parts, StoredPairs>>;
 }
 

@@ -237,7 +237,7 @@ struct FixedPointKernel : PanelKernel {
 inline Matmul fixed_point_matmul(const PackedMatrix& weights) {
   if (weights.format == WeightFormat::kFp8)
     return weights.may_round_inputs && Fp8Block::suits(weights) ? matmul_with<FixedPointKernel<Fp8Block>> : nullptr;
-  const bool is_fixed_point = weights.directory()->layout == Bfloat16Layout::kFixedPoint;
+  const bool is_fixed_point = weights.directory().layout == Bfloat16Layout::kFixedPoint;
   return is_fixed_point ? matmul_with<FixedPointKernel<Bfloat16Block>> : nullptr;
 }
 

@@ -9,7 +9,6 @@ struct E8m0 {
   uint8_t bits;
 };
 
-INLINE Floats load(const Bfloat16* from) { return (Floats)(load_ints(&from->bits) << 16); }
 INLINE Floats load(const E8m0* from) { return (Floats)(load_ints(&from->bits) << 23); }
 
 // Calls body(numbers, unit), where load(numbers) times unit is their value.

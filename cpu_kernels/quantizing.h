@@ -1,5 +1,5 @@
 // Rounds float weights to int8, fp8 or int4 as model/formats/rounding.py does, which is their reference. A load then
-// compiles nothing. Both run on the calling thread.
+// compiles no program to round them. Both run on the calling thread.
 #pragma once
 
 #include "matmul.h"

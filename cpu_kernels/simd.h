@@ -202,6 +202,7 @@ INLINE Floats look_up_floats(const float* table, Ints codes) {
 #endif
 
 INLINE Floats load(const uint8_t* from) { return to_floats(load_ints(from)); }
+INLINE Floats load(const Bfloat16* from) { return (Floats)(load_ints(&from->bits) << 16); }
 #if !defined(PALLASITE_AVX2)
 INLINE Bytes to_bytes(Ints x) { return __builtin_convertvector(x, Bytes); }
 #endif
