@@ -2,6 +2,7 @@
 #pragma once
 
 #include "vector_math.h"
+#include "x86_instructions.h"
 
 namespace pallasite {
 
@@ -10,11 +11,6 @@ INLINE Ints to_bfloat16(Floats first, Floats second) { return (Ints)_mm512_cvtne
 
 // A float is its leading bfloat16, plus a rest that a second bfloat16 holds to eight more bits.
 INLINE Floats leading_part(Floats x) { return (Floats)(((Ints)x + 0x8000) & ~0xffff); }
-
-INLINE Floats add_pair_products(Floats sum, Ints w, Ints x) {
-  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
-  return sum;
-}
 
 // Adds the products of one pair of inputs of each row, out of the vector of them in `x`, with a panel's two sides.
 template <int Rows>

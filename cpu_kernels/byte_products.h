@@ -8,6 +8,10 @@
 
 #include "simd.h"
 
+#if defined(PALLASITE_VNNI)
+#include "x86_instructions.h"
+#endif
+
 namespace pallasite {
 
 #if defined(PALLASITE_AVX512)
@@ -58,13 +62,8 @@ INLINE Floats reach_i8(Floats x) { return x + neighbours(x); }
 #else
 
 INLINE Ints add_dot_i8(Ints sum, Ints w, Ints x) {
-  // GCC copies the sum around x86's intrinsics, which costs a third of the rate.
-#if defined(PALLASITE_AVX512)
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
-  return sum;
-#elif defined(PALLASITE_AVX2)
-  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(x));
-  return sum;
+#if defined(PALLASITE_VNNI)
+  return add_byte_quads(sum, w, x);
 #elif defined(PALLASITE_DOTPROD)
   return (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)w, (int8x16_t)x);
 #else

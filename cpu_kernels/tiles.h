@@ -4,7 +4,7 @@
 
 #include <type_traits>
 
-#include "simd.h"
+#include "x86_instructions.h"
 
 namespace pallasite::tiles {
 
@@ -23,36 +23,16 @@ inline void configure(int rows) {
     shapes.bytes[tile] = sizeof(Ints);
     shapes.rows[tile] = tile >= kWeights ? kRows : rows;
   }
-  asm volatile("ldtilecfg %0" : : "m"(shapes));
-}
-// The system then need not save the registers when it puts the thread aside.
-inline void release() { asm volatile("tilerelease"); }
-
-// GCC's own intrinsics do not say that they touch memory.
-template <int Tile>
-INLINE void load(const void* from, int64_t stride) {
-  asm volatile("tileloadd (%0,%1,1), %%tmm%c2" : : "r"(from), "r"(stride), "i"(Tile) : "memory");
-}
-template <int Tile>
-INLINE void store(void* to, int64_t stride) {
-  asm volatile("tilestored %%tmm%c2, (%0,%1,1)" : : "r"(to), "r"(stride), "i"(Tile) : "memory");
-}
-template <int Tile>
-INLINE void zero() {
-  asm volatile("tilezero %%tmm%c0" : : "i"(Tile));
+  set_shapes(shapes);
 }
 
 enum class Product { kBfloat16, kInt8 };
 
 template <Product Kind, int Half, int Side>
 INLINE void multiply() {
-#define TILE_PRODUCT(name)                          \
-  asm volatile(name " %%tmm%c0, %%tmm%c1, %%tmm%c2" \
-               :                                    \
-               : "i"(kWeights + Side), "i"(kInputs + Half), "i"(kSums + 2 * Half + Side))
-  if constexpr (Kind == Product::kBfloat16) TILE_PRODUCT("tdpbf16ps");
-  if constexpr (Kind == Product::kInt8) TILE_PRODUCT("tdpbssd");
-#undef TILE_PRODUCT
+  constexpr int kOwnSums = kSums + 2 * Half + Side;
+  if constexpr (Kind == Product::kBfloat16) add_bfloat16_products<kOwnSums, kInputs + Half, kWeights + Side>();
+  if constexpr (Kind == Product::kInt8) add_int8_products<kOwnSums, kInputs + Half, kWeights + Side>();
 }
 
 // The rest take a panel's two sides together. `Half` chooses between the two tiles of inputs, and their sums.
