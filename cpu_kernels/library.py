@@ -61,9 +61,14 @@ def runnable_instruction_sets() -> tuple[str, ...]:
     return ("portable", *(name for name in INSTRUCTION_SETS if _file(name) and can_run(name.encode())))
 
 
-def fastest_instruction_set() -> str:
+def gainful_instruction_sets() -> list[str]:
+    """Those that beat the portable build on this processor, the fastest first."""
     gains_from = open_build("portable").pallasite_gains_from
-    return next((name for name in reversed(runnable_instruction_sets()) if gains_from(name.encode())), "portable")
+    return [name for name in reversed(runnable_instruction_sets()[1:]) if gains_from(name.encode())]
+
+
+def fastest_instruction_set() -> str:
+    return next(iter(gainful_instruction_sets()), "portable")
 
 
 @functools.cache
@@ -84,14 +89,16 @@ def load(instruction_set: str, threads: int) -> Library:
 
 @functools.cache
 def open_build(instruction_set: str) -> ctypes.CDLL:
-    if not (path := _file(instruction_set)):
-        raise UnavailableError(
-            "Pallasite was installed without a C++ compiler; install GCC or Clang, then reinstall it"
-        )
     try:
-        return ctypes.CDLL(str(path))
+        return ctypes.CDLL(str(file_of(instruction_set)))
     except OSError as error:
         raise UnavailableError(f"they failed to load ({error}); reinstall Pallasite on this machine") from None
+
+
+def file_of(instruction_set: str) -> Path:
+    if path := _file(instruction_set):
+        return path
+    raise UnavailableError("Pallasite was installed without a C++ compiler; install GCC or Clang, then reinstall it")
 
 
 def _file(instruction_set: str) -> Path | None:

@@ -1,16 +1,15 @@
 """Which number types and which kernels serve a device."""
 
-import os
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
-from pallasite.cpu_kernels import library, machine
+from pallasite.cpu_kernels import library
 from pallasite.cpu_kernels.builds import BFLOAT16_BUILDS
 from pallasite.model.errors import OptionError
 from pallasite.model.ops import cards
 from pallasite.model.ops.attention_types import AttentionSpec
 from pallasite.model.ops.cpu import CpuOps, PlainCpuOps
+from pallasite.model.ops.cpu.choice import fastest_build, ops_on
 from pallasite.model.ops.cpu.products import MOST_OUTPUTS_UNROUNDED
 from pallasite.model.ops.latent_types import LatentSpec
 from pallasite.model.ops.mixer_specs import MixerSpec
@@ -63,9 +62,8 @@ def choose_ops(
 
         return gpu.choose(device, types.activations, kernels, specs, weight_formats, types.cache)
     try:
-        instruction_set = library.fastest_instruction_set() if kernels == "auto" else kernels
-        build = library.load(instruction_set, _thread_count())
-        return CpuOps(library=replace(build, may_round_inputs=types.weights != "float32")), []
+        build, reasons = fastest_build() if kernels == "auto" else (kernels, [])
+        return ops_on(build, may_round_inputs=types.weights != "float32"), reasons
     except library.UnavailableError as error:
         if kernels != "auto":
             raise OptionError(f"kernels={kernels!r} cannot be used: {error}") from None
@@ -85,10 +83,3 @@ def _gains_from_bfloat16(spec: MixerSpec) -> bool:
     if not isinstance(spec, AttentionSpec):
         return False
     return spec.head_size % BFLOAT16_STEP == 0 and spec.heads * spec.head_size > MOST_OUTPUTS_UNROUNDED
-
-
-def _thread_count() -> int:
-    asked = os.environ.get("PALLASITE_NUM_THREADS")
-    if asked and not (asked.isdecimal() and 1 <= int(asked) <= 1024):
-        raise OptionError(f"PALLASITE_NUM_THREADS is {asked!r}, but must be a whole number from 1 to 1024")
-    return int(asked) if asked else machine.usable_cores()

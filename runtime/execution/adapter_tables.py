@@ -62,9 +62,7 @@ class DeviceAdapters:
         self._ranks = [np.zeros(stack.ranks.shape, np.int32) for stack in layout.stack_shapes]
 
         def new_stack(stack: FactorStack, ranks: np.ndarray) -> FactorStack:
-            a, b = devices.distribute(
-                lambda _: [ops.allocate(each.shape, each.dtype) for each in (stack.a, stack.b)]
-            )
+            a, b = devices.distribute(lambda _: [ops.allocate(each.shape, each.dtype) for each in (stack.a, stack.b)])
             return FactorStack(a, b, self._on_each_device(ranks))
 
         stacks = [new_stack(*each) for each in zip(layout.stack_shapes, self._ranks, strict=True)]

@@ -7,6 +7,7 @@ import pytest
 from pallasite.model.formats.weight_format import FORMATS, INT4
 from pallasite.model.ops import gpu
 from pallasite.model.ops.attention_types import AttentionSpec, KVShape
+from pallasite.model.ops.checks import receipts
 from pallasite.model.ops.checks.comparing import TOLERANCES
 from pallasite.model.ops.checks.products import linear_error
 from pallasite.model.ops.choice import choose_types
@@ -39,7 +40,7 @@ def test_a_kernel_that_fails_to_compile_gives_way_to_plain_xla(monkeypatch: pyte
 def test_a_check_is_repeated_until_it_passes_and_then_only_for_another_card(tmp_path, monkeypatch) -> None:
     verdicts = [["it disagreed"], [], []]
     monkeypatch.setattr(choice, "checked", lambda ops, *_: (ops, verdicts.pop(0)))
-    monkeypatch.setattr(choice, "_cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(receipts, "_cache_folder", lambda: tmp_path)
     client = SimpleNamespace(platform_version="cuda 13000")
     a100, a10 = (SimpleNamespace(compute_capability="8.0", device_kind=kind, client=client) for kind in ("A100", "A10"))
     assert [gpu.choose(a100, "bfloat16")[1] for _ in range(4)] == [["it disagreed"], [], [], []]

@@ -1,1 +1,1 @@
-"""Comparing ops with the reference on seeded inputs: at a GPU's start-up, in the tests, and in the GPU scripts."""
+"""Comparing ops with the reference on seeded inputs: at start-up, in the tests, and in the GPU scripts."""

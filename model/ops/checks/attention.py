@@ -2,12 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
 import jax
 import numpy as np
 
-from pallasite.model.ops.attention_types import CACHE_DTYPES, LARGEST_CACHE_CODE, AttentionSpec, KVPages, Rotation
+from pallasite.model.ops.attention_types import (
+    CACHE_DTYPES,
+    LARGEST_CACHE_CODE,
+    AttentionSpec,
+    KVPages,
+    KVShape,
+    Rotation,
+)
 from pallasite.model.ops.batch import FlatBatch
 from pallasite.model.ops.checks.comparing import host_device, row_error
 from pallasite.model.ops.reference import Ops
@@ -80,6 +88,36 @@ def attention_error(
         expected, expected_pages = reference(qkv, rotation, pages, batch, spec, sinks)
     output_error = row_error(np.asarray(got)[:live], np.asarray(expected)[:live])
     return max(output_error, row_error(_contents(got_pages), _contents(expected_pages)))
+
+
+def chunked_attention_error(ops: Ops, spec: AttentionSpec, cache_dtype: str, chunks: Sequence[int]) -> float:
+    """Of one sequence that is written a chunk at a time, so the pages may have any layout."""
+    length = sum(chunks)
+    whole = flat_batch([(0, length)], length, ops.page_size)
+    qkv = np.random.default_rng(length).standard_normal((length, spec.fused_heads * spec.head_size), np.float32)
+    num_pages, shape = whole.page_table.shape[1], KVShape(spec.kv_heads, spec.head_size)
+
+    def attend(ops: Ops, cache_dtype: str, chunks: Sequence[int]) -> np.ndarray:
+        pages, outputs = ops.new_pages(num_pages, shape, cache_dtype), []
+        for start, end in pairwise([0, *accumulate(chunks)]):
+            batch = _rows_of_lone_sequence(whole, start, end)
+            output, pages = jax.jit(ops.attention, static_argnums=4)(qkv[start:end], None, pages, batch, spec)
+            outputs.append(output)
+        return np.concatenate(outputs)
+
+    return row_error(attend(ops, cache_dtype, chunks), attend(PagedOps(page=ops.page_size), "float32", [length]))
+
+
+def _rows_of_lone_sequence(whole: FlatBatch, start: int, end: int) -> FlatBatch:
+    arrays: Any = {
+        "positions": whole.positions[start:end],
+        "sequence_ids": whole.sequence_ids[start:end],
+        "token_pages": whole.token_pages[start:end],
+        "query_starts": np.array([0, end - start], np.int32),
+        "context_lengths": np.array([end], np.int32),
+        "page_table": whole.page_table[:1],
+    }
+    return FlatBatch(**arrays)
 
 
 def _filled_pages(

@@ -1,7 +1,5 @@
 """Choosing the ops for a GPU. No kernel is trusted until it has matched the reference on that GPU."""
 
-import contextlib
-import hashlib
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +8,6 @@ from functools import partial
 from pathlib import Path
 
 import jax
-import jaxlib
 
 from pallasite import pallas_kernels
 from pallasite.model import formats as formats_package
@@ -23,6 +20,7 @@ from pallasite.model.ops.checks.comparing import TOLERANCES
 from pallasite.model.ops.checks.latent_attention import latent_attention_error
 from pallasite.model.ops.checks.mamba import mamba_error
 from pallasite.model.ops.checks.products import experts_error, linear_error
+from pallasite.model.ops.checks.receipts import Receipt
 from pallasite.model.ops.checks.recurrence import convolution_error, delta_rule_error
 from pallasite.model.ops.checks.rowwise import norm_error
 from pallasite.model.ops.gpu.attention import TOKENS_ATTENDING_ALONE
@@ -60,12 +58,11 @@ def choose(
         reasons.append("The Mosaic kernels need a Hopper GPU and JAX 0.11.2 or newer, so Triton serves.")
     question = (specs, weight_formats, cache_dtype or dtype)
     receipt = _receipt(ops, device, question)
-    if receipt and receipt.exists():
+    if receipt.exists():
         return ops, reasons
     ops, failures = checked(ops, device, *question)
-    if receipt and not failures:  # a failure may be a passing one, such as a lack of memory
-        with contextlib.suppress(OSError):
-            receipt.touch()
+    if not failures:  # a failure may be a passing one, such as a lack of memory
+        receipt.write()
     return ops, reasons + failures
 
 
@@ -111,21 +108,11 @@ def checked(
     return ops, reasons
 
 
-def _receipt(ops: GpuOps, device: jax.Device, question: object) -> Path | None:
-    """A file in JAX's compilation cache, which says that this very check has passed on this card and software."""
-    folder = _cache_folder()
-    if not folder:
-        return None
-    software = (jax.__version__, jaxlib.__version__, device.client.platform_version)
-    digest = hashlib.sha256(repr((ops, question, device.device_kind, software)).encode())
-    for package in (pallas_kernels, formats_package, ops_package):
-        for source in sorted(Path(package.__path__[0]).rglob("*.py")):
-            digest.update(source.read_bytes())
-    return Path(folder, f"pallasite-kernels-passed-{digest.hexdigest()}")
-
-
-def _cache_folder() -> str | None:
-    return jax.config.jax_compilation_cache_dir  # type: ignore[attr-defined]
+def _receipt(ops: GpuOps, device: jax.Device, question: object) -> Receipt:
+    """For this very check, on this card and software."""
+    packages = (pallas_kernels, formats_package, ops_package)
+    code = (source for package in packages for source in sorted(Path(package.__path__[0]).rglob("*.py")))
+    return Receipt((ops, question, device.device_kind, device.client.platform_version), code)
 
 
 def _matmul_trials(ops: GpuOps, format_names: Sequence[str]) -> list[Trial]:
