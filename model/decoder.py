@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,7 +17,7 @@ from pallasite.model.layers.lookup import look_up
 from pallasite.model.layers.norms import Norm
 from pallasite.model.layers.per_layer_inputs import PerLayerEmbedding
 from pallasite.model.ops.attention_types import KVPages
-from pallasite.model.ops.batch import FlatBatch, RowBatch
+from pallasite.model.ops.batch import FlatBatch, RowBatch, WantedRows
 from pallasite.model.ops.reference import Ops, total
 from pallasite.model.partition import TensorAxes
 from pallasite.model.weights import Name, Weights
@@ -61,11 +62,13 @@ class Decoder(nnx.Module):
         batches: Sequence[FlatBatch],
         tap: Tap | None = None,
         run_layer: Callable[..., Any] = compiled_layer,
+        wanted: WantedRows | None = None,
     ) -> tuple[Stream, list[KVPages]]:
         """From token ids, or the stage before, to the last layer's output and the pool with the new keys and values.
 
         There is a batch for each of the config's `layer_groups`. They differ only in their pages.
         `run_layer` calls a layer, with the arguments of `Layer.__call__`; training rematerializes it.
+        With `wanted`, the output has only those rows, and the last feed-forward skips the others.
         """
         pool = list(pool)
         positions = batches[0].positions
@@ -85,7 +88,8 @@ class Decoder(nnx.Module):
                 own = embeddings[:, own_input.number] if own_input and embeddings is not None else None
                 if place.view and isinstance(cache, KVPages):  # training has no pages
                     batch = place.view.batch(batch)
-                x, update, pool[place.array] = run_layer(layer, ops, x, update, rotations[rotary], cache, batch, own)
+                run = partial(run_layer, wanted=wanted) if wanted and index == self.span[-1] else run_layer
+                x, update, pool[place.array] = run(layer, ops, x, update, rotations[rotary], cache, batch, own)
         x += total(update)
         if tap and self.final_norm:  # any other stage's output is tapped by the next, before its first layer
             x = tap(self.span.stop, x)

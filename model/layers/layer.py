@@ -15,7 +15,7 @@ from pallasite.model.layers.norms import Norm, NormConfig
 from pallasite.model.layers.per_layer_inputs import PerLayerInput, PerLayerInputConfig
 from pallasite.model.layers.rotary import Rotary
 from pallasite.model.ops.attention_types import KVPages, Rotation
-from pallasite.model.ops.batch import Batch, FlatBatch
+from pallasite.model.ops.batch import Batch, FlatBatch, WantedRows
 from pallasite.model.ops.reference import Ops, total
 from pallasite.model.patch import FEED_FORWARD, MIXER
 from pallasite.model.weights import Weights
@@ -122,25 +122,33 @@ class Layer(nnx.Module):
         batch: FlatBatch,
         own_embedding: Float[Array, "tokens size"] | None = None,
         tap: BlockTap = lambda site, update: update,
+        wanted: WantedRows | None = None,
     ) -> tuple[Stream, Update, KVPages]:
-        """The stream travels as `x` and an `update` not yet added to it, since each norm's kernel also adds."""
+        """The stream travels as `x` and an `update` not yet added to it, since each norm's kernel also adds.
+
+        Every token goes into the cache, but only the `wanted` rows go on from there.
+        """
+        rows: Batch = batch
         with jax.named_scope("attention"):
             x, normed = _added_and_normed(ops, x, update, self.attention_norm, batch)
             share, cache = self.attention(ops, normed, rotation, cache, batch)
+            if wanted:
+                x, share, own_embedding = jax.tree.map(wanted.take, (x, share, own_embedding))
+                rows = wanted.of(batch)
             if not self.is_parallel:
-                update = tap(MIXER, self._finished(ops, share, self.attention_out_norm, batch))
+                update = tap(MIXER, self._finished(ops, share, self.attention_out_norm, rows))
         with jax.named_scope("mlp"):
             if self.is_parallel and self.mlp_norm:  # the two shares need only one all-reduce
-                mlp_share = self.mlp(ops, self.mlp_norm(ops, x, batch), batch)
+                mlp_share = self.mlp(ops, self.mlp_norm(ops, x, rows), rows)
                 share = tap(MIXER, total(share)) + tap(FEED_FORWARD, total(mlp_share))
-                update = self._finished(ops, share, self.mlp_out_norm, batch)
+                update = self._finished(ops, share, self.mlp_out_norm, rows)
             else:
-                x, normed = _added_and_normed(ops, x, update, self.mlp_norm, batch)
-                share = self.mlp(ops, x if self.mlp_has_norms else normed, batch)
-                update = tap(FEED_FORWARD, self._finished(ops, share, self.mlp_out_norm, batch))
+                x, normed = _added_and_normed(ops, x, update, self.mlp_norm, rows)
+                share = self.mlp(ops, x if self.mlp_has_norms else normed, rows)
+                update = tap(FEED_FORWARD, self._finished(ops, share, self.mlp_out_norm, rows))
         if self.per_layer_input and own_embedding is not None:
             x += total(update)
-            update = self.per_layer_input(ops, x, own_embedding, batch)
+            update = self.per_layer_input(ops, x, own_embedding, rows)
         if self.stream_scale is not None:
             return (x + total(update)) * self.stream_scale, jnp.zeros_like(x), cache
         return x, update, cache

@@ -6,7 +6,7 @@ Every batch is padded to a bucket. Rows from `live_rows` on are padding: they ma
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 
 class FlatBatch(NamedTuple):
@@ -39,6 +39,19 @@ class RowBatch(NamedTuple):
     @classmethod
     def of(cls, live_rows: Int[Array, ""] | int) -> "RowBatch":
         return cls(jnp.array([live_rows], jnp.int32))
+
+
+class WantedRows(NamedTuple):
+    """Some rows of a flat batch, to be moved to its front. The others become padding."""
+
+    rows: Int[Array, "tokens"]
+    num_live: Int[Array, ""]
+
+    def take(self, array: Float[Array, "*parts tokens width"]) -> Float[Array, "*parts tokens width"]:
+        return array[..., self.rows, :]
+
+    def of(self, batch: FlatBatch) -> RowBatch:
+        return RowBatch(self.num_live[None], None if batch.adapter_slots is None else batch.adapter_slots[self.rows])
 
 
 class ExpertBatch(NamedTuple):

@@ -12,13 +12,15 @@ from pallasite.model.adapters.slot_layout import SlotLayout
 from pallasite.model.adapters.slotted_ops import SlottedOps
 from pallasite.model.decoder import Decoder
 from pallasite.model.ops.attention_types import KVPages
-from pallasite.model.ops.batch import FlatBatch
+from pallasite.model.ops.batch import FlatBatch, WantedRows
 from pallasite.model.ops.reference import Ops
 from pallasite.model.ops.state_types import StateSlots
 from pallasite.runtime.execution.adapter_tables import AdapterTables
 from pallasite.runtime.execution.pending_rows import PendingRows, Rows
 from pallasite.runtime.execution.step_input import ON_DEVICE, PADDING, StepInput, unpack_step
 from pallasite.runtime.execution.taps import TapRecorder, TapTables
+
+FEWEST_TOKENS_TO_SKIP = 64  # in a smaller bucket, most rows are usually wanted
 
 
 class ForwardState(NamedTuple):
@@ -76,14 +78,18 @@ class ForwardPass:
             recorder = TapRecorder(taps, decoder, self.ops, batches[0], self._kept_so_far(carry, decoder, step))
         inputs = state.token_ids[token_slots, step.positions] if carry.stream is None else carry.stream
 
-        stream, pool = decoder(ops, inputs, pool, batches, recorder)
+        wanted = WantedRows(jnp.maximum(step.logits_rows, 0), num_live=(step.logits_rows != PADDING).sum())
+        gains_from_skipping = self.ops.skips_padding and len(step.positions) >= FEWEST_TOKENS_TO_SKIP
+        skips_unwanted_rows = gains_from_skipping and state.pending is not None and not recorder
+
+        stream, pool = decoder(ops, inputs, pool, batches, recorder, wanted=wanted if skips_unwanted_rows else None)
 
         hidden_states = recorder.hidden_states if recorder else None
         if state.pending is None:
             return ForwardResult(pool, state, Carry(stream, hidden_states))
-        wanted = jnp.maximum(step.logits_rows, 0)
-        rows = Rows(stream[wanted], token_slots[wanted], step.positions[wanted])
-        pending = state.pending.refilled(rows, num_live=(step.logits_rows != PADDING).sum())
+        hidden = stream if skips_unwanted_rows else wanted.take(stream)
+        rows = Rows(hidden, token_slots[wanted.rows], step.positions[wanted.rows])
+        pending = state.pending.refilled(rows, num_live=wanted.num_live)
         return ForwardResult(pool, state._replace(pending=pending), Carry(None, hidden_states))
 
     def _with_new_tokens_and_pages(
