@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-import json
 import statistics
 import subprocess
 import sys
@@ -11,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+from bench_decoding import first_turns
 
 from pallasite import LLM, SamplingParams
 from pallasite.llm import engine_of
@@ -160,7 +160,8 @@ def waits(llm: LLM, length: int = 4000) -> None:
 
 
 def job(llm: LLM, questions: Path) -> None:
-    turns = [json.loads(line)["turns"][0] for line in questions.read_text("utf-8-sig").splitlines()]
+    """time_transformers.py does the same work in transformers."""
+    turns = first_turns(questions)
     start, params = time.perf_counter(), SamplingParams(max_tokens=128, temperature=0)
     results = llm.chat([[{"role": "user", "content": turn}] for turn in turns], params, use_tqdm=False)
     tokens = sum(len(result.outputs[0].token_ids) for result in results)
