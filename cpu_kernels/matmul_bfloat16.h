@@ -57,7 +57,7 @@ class Fp8Widener {
       }
       for (int at = 0; at < 64; at++) {
         const int side = at / 8 % 2, lane = at / 16 * 4 + at % 8 / 2, input = at % 2;
-        order[at] = input * kPanel + side * kLanes + lane;
+        order[at] = 2 * (side * kLanes + lane) + input;
       }
     }
   };

@@ -60,7 +60,8 @@ struct alignas(sizeof(Ints)) FixedPointInputs {
   }
 };
 
-// One block of a panel's weights. `unpack` calls take(pair, side, weights) for each vector of an octet.
+// One block of a panel's weights. `unpack` calls take(pair, side, weights) for each vector of an octet, and `in_order`
+// gives one side's outputs out of the two sums of such vectors.
 class Bfloat16Block {
  public:
   static constexpr int kLongest = fixed_point::kLongestBlock;
@@ -71,6 +72,7 @@ class Bfloat16Block {
                 block * kBlock / Octet::kInputs * 2) {}
 
   INLINE Floats steps(int side) const { return load(steps_ + side * kLanes); }
+  static INLINE Ints in_order(const Ints (&sums)[2], int side) { return sums[side]; }
 
   template <class Take>
   INLINE void unpack(int octet, Take take) const {
@@ -105,13 +107,20 @@ class Fp8Block {
 
   INLINE Floats steps(int) const { return splat(1 / (kStepsInOne * kFp8Scale)); }  // like load(Fp8*)
 
+  // Unpacking takes four outputs from each half of a vector.
+  static INLINE Ints in_order(const Ints (&sums)[2], int side) {
+    const __m256i first = (__m256i)sums[0], second = (__m256i)sums[1];
+    return (Ints)(side ? _mm256_permute2x128_si256(first, second, 0x31)
+                       : _mm256_permute2x128_si256(first, second, 0x20));
+  }
+
   template <class Take>
   INLINE void unpack(int octet, Take take) const {
     static constexpr int8_t kMantissas[16] = {32, 36, 40, 44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120};
     static constexpr int8_t kLowBytes[16] = {1, 4, 16, 64, 0, 0, 0, 0, -1, -4, -16, -64, 0, 0, 0, 0};
     static constexpr int8_t kHighBytes[16] = {0, 0, 0, 0, 1, 4, 16, 64, -1, -1, -1, -1, -1, -4, -16, -64};
     UNROLLED_FOR (int pair = 0; pair < kPairsInOctet; pair++) {
-      const Ints codes = pair_up(codes_ + (octet * kPairsInOctet + pair) * sizeof(Ints));
+      const Ints codes = read<Ints>(codes_ + (octet * kPairsInOctet + pair) * sizeof(Ints));
       const Ints high_nibbles = codes >> 4 & 0x0f0f0f0f;
       const __m256i mantissas = (__m256i)look_up_bytes(repeated_table(kMantissas), codes & 0x0f0f0f0f);
       const __m256i low = (__m256i)look_up_bytes(repeated_table(kLowBytes), high_nibbles);
@@ -123,17 +132,6 @@ class Fp8Block {
   }
 
  private:
-  // From two inputs' codes, each for a whole panel, to the order in which unpacking gives each side its pairs.
-  static INLINE Ints pair_up(const char* codes) {
-    // A negative place gives zero. The second input's places are the first's, a byte later.
-    static constexpr int8_t kPlaces[] = {-1, 0,  -1, 1,  -1, 2,  -1, 3,  -1, 8,  -1, 9,  -1, 10, -1, 11, -1,
-                                         4,  -1, 5,  -1, 6,  -1, 7,  -1, 12, -1, 13, -1, 14, -1, 15, -1};
-    const auto input = [&](int index) {
-      return (Ints)_mm256_broadcastsi128_si256(read<__m128i>(codes + index * kPanel));
-    };
-    return look_up_bytes(input(0), read<Ints>(kPlaces + 1)) | look_up_bytes(input(1), read<Ints>(kPlaces));
-  }
-
   const char* codes_;
 };
 
@@ -155,7 +153,7 @@ struct FixedPointKernel : PanelKernel {
     INLINE void add_to(float* sums, const Group* x, const Block& block) const {
       const Floats steps[2] = {block.steps(0), block.steps(1)};
       UNROLLED_FOR (int at = 0; at < 2 * Rows; at++) {
-        const Floats dot = to_floats(of[at / 2][at % 2]) * x[at / 2].scale;
+        const Floats dot = to_floats(Block::in_order(of[at / 2], at % 2)) * x[at / 2].scale;
         write(sums + at * kLanes, fma(dot, steps[at % 2], load(sums + at * kLanes)));
       }
     }

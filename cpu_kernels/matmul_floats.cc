@@ -10,6 +10,18 @@
 namespace pallasite {
 namespace {
 
+// One input's codes out of their pairs, as the bits of halves that are their values over kFp8Scale.
+template <class Vector>
+INLINE Vector halves_of(const Fp8Pair* pairs, int input) {
+  const Vector in_high_byte = read<Vector>(pairs) << 8 * (1 - input);
+  return in_high_byte >> 1 & int16_t(0xbf80);
+}
+
+INLINE Floats floats_of(const Fp8Pair* pairs, int input) {
+  const Shorts halves = halves_of<Shorts>(pairs, input);
+  return load(reinterpret_cast<const Half*>(&halves));
+}
+
 template <class Word, int Rows>
 INLINE void add_word(Tile<Rows>& tile, const float* x, const Word* words) {
   if constexpr (std::is_same_v<Word, Bfloat16Pair>) {
@@ -19,6 +31,9 @@ INLINE void add_word(Tile<Rows>& tile, const float* x, const Word* words) {
     const Ints mask = splat(crowded ? *afresh(&kHighHalf) : kHighHalf);
     words = crowded ? afresh(words) : words;
     tile.add(x + 1, kGroup, (Floats)(read<Ints>(words) & mask), (Floats)(read<Ints>(words + kLanes) & mask));
+  } else if constexpr (std::is_same_v<Word, Fp8Pair>) {
+    UNROLLED_FOR (int input = 0; input < 2; input++)
+      tile.add(x + input, kGroup, floats_of(words, input), floats_of(words + kLanes, input));
   } else {
     tile.add(x, kGroup, load(words), load(words + kLanes));
   }
@@ -36,10 +51,10 @@ struct FloatProducts {
   }
 };
 
-template <class Word>
-using StoredWords = StoredGroups<Word, kGroup * kPanel>;
-template <class Word>
-using FloatKernel = TileKernel<FloatProducts<Word>, StoredWords<Word>>;
+template <class Word, int InputsInWord = 1>
+using StoredWords = StoredGroups<Word, kGroup / InputsInWord * kPanel>;
+template <class Word, int InputsInWord = 1>
+using FloatKernel = TileKernel<FloatProducts<Word, InputsInWord>, StoredWords<Word, InputsInWord>>;
 
 // Turning a code into a half costs more than multiplying by it, so several tiles share that work.
 struct WidenedFp8Kernel : FloatKernel<Half> {
@@ -47,10 +62,13 @@ struct WidenedFp8Kernel : FloatKernel<Half> {
 
   NOINLINE static Panel open(Panel panel, int64_t groups, int, Prefetcher& prefetcher) {
     WideShorts* halves = unpacking_room<WideShorts>(groups * kGroup);
+    const Fp8Pair* pairs = reinterpret_cast<const Fp8Pair*>(panel.codes);
     for (int64_t group = 0; group < groups; group++) {
       prefetcher.advance();
-      UNROLLED_FOR (int64_t at = group * kGroup; at < (group + 1) * kGroup; at++)
-        halves[at] = (widen_bytes(panel.codes + at * kPanel) << 7) & ~0x4000;
+      UNROLLED_FOR (int pair = 0; pair < kGroup / 2; pair++, pairs += kPanel) {
+        UNROLLED_FOR (int input = 0; input < 2; input++)
+          halves[group * kGroup + 2 * pair + input] = halves_of<WideShorts>(pairs, input);
+      }
     }
     panel.codes = reinterpret_cast<const char*>(halves);
     return panel;
@@ -67,7 +85,7 @@ Matmul float_matmul(const PackedMatrix& weights, int64_t rows) {
 #endif
   if (weights.format == WeightFormat::kBfloat16)
     return for_bfloat16_weights<FloatProducts<Bfloat16Pair, 2>>(weights, rows);
-  return rows > kTileRows ? matmul_with<WidenedFp8Kernel> : matmul_with<FloatKernel<Fp8>>;
+  return rows > kTileRows ? matmul_with<WidenedFp8Kernel> : matmul_with<FloatKernel<Fp8Pair, 2>>;
 }
 
 }  // namespace

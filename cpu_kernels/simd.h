@@ -57,6 +57,9 @@ struct Bfloat16Pair {
 struct Fp8 {
   uint8_t bits;
 };  // e4m3
+struct Fp8Pair {
+  uint16_t bits;
+};
 
 template <class T>
 INLINE T read(const void* from) {
@@ -122,7 +125,6 @@ INLINE Ints load_ints(const uint16_t* from) { return (Ints)_mm512_cvtepu16_epi32
 INLINE Floats load(const Fp8* from) {
   return _mm512_cvtph_ps((__m256i)(((Shorts)_mm256_cvtepi8_epi16(read<__m128i>(from)) << 7) & ~0x4000));
 }
-INLINE WideShorts widen_bytes(const void* from) { return (WideShorts)_mm512_cvtepi8_epi16(read<__m256i>(from)); }
 INLINE Shorts to_halves(Floats x) { return (Shorts)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 INLINE Floats look_up_floats(const float* table, Ints codes) {
   return _mm512_permutexvar_ps((__m512i)codes, load(table));
@@ -139,7 +141,6 @@ INLINE Ints load_ints(const uint16_t* from) { return (Ints)_mm256_cvtepu16_epi32
 INLINE Floats load(const Fp8* from) {
   return _mm256_cvtph_ps((__m128i)(((Shorts)_mm_cvtepi8_epi16(eight_bytes(from)) << 7) & ~0x4000));
 }
-INLINE WideShorts widen_bytes(const void* from) { return (WideShorts)_mm256_cvtepi8_epi16(read<__m128i>(from)); }
 INLINE Shorts to_halves(Floats x) { return (Shorts)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 INLINE Bytes to_bytes(Ints x) {
   const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
@@ -169,9 +170,6 @@ INLINE Ints widen(const void* from) {
 INLINE Floats load(const int8_t* from) { return to_floats(widen<int8_t>(from)); }
 INLINE Ints load_ints(const uint8_t* from) { return widen<uint8_t>(from); }
 INLINE Ints load_ints(const uint16_t* from) { return widen<uint16_t>(from); }
-INLINE WideShorts widen_bytes(const void* from) {
-  return __builtin_convertvector(read<VectorOf<int8_t, 2 * kLanes>::Type>(from), WideShorts);
-}
 #if defined(__aarch64__)
 INLINE Floats load(const Half* from) { return vcvt_f32_f16(read<float16x4_t>(from)); }
 INLINE Floats load(const Fp8* from) {

@@ -26,7 +26,7 @@ KERNELS_OF_ONE_FORMAT = {
     "float16": Kernel(number=2, word_bytes=2),
     "int8": Kernel(number=3, word_bytes=4),
     "int4": Kernel(number=4, word_bytes=4),
-    "fp8": Kernel(number=5, word_bytes=1),
+    "fp8": Kernel(number=5, word_bytes=2),
 }
 SCALED_INTEGERS = Kernel(number=6, word_bytes=4)
 SCALED_INTEGER_LEVELS = Kernel(number=7, word_bytes=4)
