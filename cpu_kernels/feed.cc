@@ -27,15 +27,19 @@ bool Feed::withdraw_last() {
   return true;
 }
 
-bool Feed::take_result(int32_t* result, std::chrono::milliseconds patience) {
+double Feed::take_result(int32_t* result, std::chrono::milliseconds patience) {
   std::unique_lock lock(mutex_);
   result_came_.wait_for(lock, patience, [this] { return !results_.empty(); });
-  return move_first(results_, result);
+  if (!move_first(results_, result)) return -1;
+  const std::chrono::duration<double> age = std::chrono::steady_clock::now() - result_times_.front();
+  result_times_.pop_front();
+  return age.count();
 }
 
 bool Feed::exchange(const int32_t* result, int64_t size, int32_t* next_input) {
   std::unique_lock lock(mutex_);
   results_.emplace_back(result, result + size);
+  result_times_.push_back(std::chrono::steady_clock::now());
   const bool goes_on = move_first(inputs_, next_input);
   has_ended_ = !goes_on;
   const bool needs_host = inputs_.empty() || std::count(urgent_.begin(), urgent_.end(), result[0]);

@@ -18,11 +18,11 @@ class Feed {
  public:
   explicit Feed(std::vector<int32_t> urgent) : urgent_(std::move(urgent)) {}
 
-  // The host's side. `offer` returns false if the program has ended, `withdraw_last` if it has taken every input, and
-  // `take_result` if none came in time.
+  // The host's side. `offer` returns false if the program has ended, and `withdraw_last` if it has taken every input.
   bool offer(const int32_t* input, int64_t size);
   bool withdraw_last();
-  bool take_result(int32_t* result, std::chrono::milliseconds patience);
+  // Returns how many seconds ago the result came, or a negative number if none came in time.
+  double take_result(int32_t* result, std::chrono::milliseconds patience);
 
   // The program's side: leaves a step's result, and takes the next step's input if there is one.
   bool exchange(const int32_t* result, int64_t size, int32_t* next_input);
@@ -35,6 +35,7 @@ class Feed {
   std::mutex mutex_;
   std::condition_variable result_came_;
   std::deque<std::vector<int32_t>> inputs_, results_;
+  std::deque<std::chrono::steady_clock::time_point> result_times_;
   bool has_ended_ = false;
   std::atomic<int> holders_{2};
 };

@@ -33,7 +33,7 @@ extern "C" bool pallasite_offer(void* feed, const int32_t* input, int64_t size) 
 
 extern "C" bool pallasite_withdraw_last(void* feed) { return static_cast<Feed*>(feed)->withdraw_last(); }
 
-extern "C" bool pallasite_take_result(void* feed, int32_t* result, int64_t milliseconds) {
+extern "C" double pallasite_take_result(void* feed, int32_t* result, int64_t milliseconds) {
   return static_cast<Feed*>(feed)->take_result(result, std::chrono::milliseconds(milliseconds));
 }
 #pragma GCC visibility pop

@@ -22,7 +22,7 @@ class QueuedStep(NamedTuple):
 
 
 class Loop:
-    """The host plans step N + 1 while the devices run step N, unless a feature needs step N's tokens first."""
+    """The host plans further steps while the devices run step N, unless a feature needs step N's tokens first."""
 
     def __init__(self, runner: ModelRunner, features: list[Feature]) -> None:
         programs = runner.programs
@@ -36,6 +36,7 @@ class Loop:
         self.runner = runner
         self.features = features
         self.queued: deque[QueuedStep] = deque()
+        self._last_step_time = 0.0
 
     def step(self) -> list[SequenceUpdate]:
         updates = []
@@ -96,14 +97,14 @@ class Loop:
     def _collect_step(self, step: Step, features: list[Feature]) -> list[SequenceUpdate]:
         sampled = self.runner.collect(step)
         self.pace.step_was_collected(step.plan)
-        now = time.perf_counter()
+        self._last_step_time = max(self._last_step_time, step.ended_at)
         updates = []
         for chunk in step.plan.chunks:
             for promised in chunk.promised_scores or ():
                 promised.deliver(sampled[chunk.logits_rows])
             if chunk.sequence.finished:
                 continue
-            update = accept_tokens(chunk, sampled[chunk.logits_rows], now)
+            update = accept_tokens(chunk, sampled[chunk.logits_rows], self._last_step_time)
             if chunk.draft_token_ids:
                 self.scheduler.rewind(chunk.sequence)
             for feature in features:

@@ -2,9 +2,10 @@
 
 import ctypes
 import functools
+import time
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,6 +14,11 @@ from jaxtyping import Array, Bool, Int32, UInt32
 from pallasite.cpu_kernels.library import Library
 
 Address = UInt32[Any, "2"]  # JAX has no 64-bit integers by default
+
+
+class FeedResult(NamedTuple):
+    values: Int32[np.ndarray, "*shape"]
+    time: float  # at which the program left them, by `time.perf_counter`
 
 
 class Feed:
@@ -37,11 +43,11 @@ class Feed:
         """Undo the last `offer`. Returns False if the program has already taken that input."""
         return bool(self._functions.pallasite_withdraw_last(self._pointer))
 
-    def take_result(self, milliseconds: int) -> Int32[np.ndarray, "*shape"] | None:
+    def take_result(self, milliseconds: int) -> FeedResult | None:
         """The oldest that has not been taken, unless it takes longer than that to come."""
-        result = np.empty(self._result_shape, np.int32)
-        has_come = self._functions.pallasite_take_result(self._pointer, result.ctypes.data, milliseconds)
-        return result if has_come else None
+        values = np.empty(self._result_shape, np.int32)
+        age = self._functions.pallasite_take_result(self._pointer, values.ctypes.data, milliseconds)
+        return FeedResult(values, time.perf_counter() - age) if age >= 0 else None
 
 
 def exchange(
@@ -64,5 +70,6 @@ def _declared(library: Library) -> ctypes.CDLL:
     functions.pallasite_withdraw_last.restype = ctypes.c_bool
     for function in (functions.pallasite_offer, functions.pallasite_take_result):
         function.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64]
-        function.restype = ctypes.c_bool
+    functions.pallasite_offer.restype = ctypes.c_bool
+    functions.pallasite_take_result.restype = ctypes.c_double
     return functions

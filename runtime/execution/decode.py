@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int, UInt32
 
-from pallasite.cpu_kernels.calls.feed import Address, Feed, exchange
+from pallasite.cpu_kernels.calls.feed import Address, Feed, FeedResult, exchange
 from pallasite.cpu_kernels.library import Library
 from pallasite.model.ops.attention_types import KVPages
 from pallasite.runtime.execution.forward import Carry, ForwardResult, ForwardState
@@ -85,7 +85,7 @@ class DecodeCall:
         """Returns False if it has already begun."""
         return self._feed.withdraw_last()
 
-    def next_results(self) -> Int[np.ndarray, "1 columns"]:
+    def next_results(self) -> FeedResult:
         """Wait for those of the oldest step whose results have not been taken."""
         has_ended = False
         while (results := self._feed.take_result(PATIENCE_MILLISECONDS)) is None:

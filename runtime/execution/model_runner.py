@@ -1,6 +1,7 @@
 """Running plans: each becomes a few host arrays, and calls of the worker on every host."""
 
 import bisect
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -54,6 +55,7 @@ class Step:
     hidden_states: Float[Array, "kept tokens width"] | None = None
     results: list[QueuedResults] = field(default_factory=list)
     decode_call: DecodeCall | None = None  # which then has its one result
+    ended_at: float = 0.0  # known once it has been collected, which may be a few steps later
 
 
 class ModelRunner:
@@ -139,10 +141,12 @@ class ModelRunner:
     def collect(self, step: Step) -> list[SampledToken]:
         """Wait for a step, and return a token for each of its logits rows."""
         if step.decode_call:
-            return read_results(step.decode_call.next_results())
+            results, step.ended_at = step.decode_call.next_results()
+            return read_results(results)
         tokens = []
         for array, num_live_rows in step.results:
             tokens += read_results(np.asarray(array)[:num_live_rows])
+        step.ended_at = time.perf_counter()
         return tokens
 
     def withdraw(self, step: Step) -> bool:

@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import jax
 import pytest
 from builds import EVERY_BUILD, allowed_to_round
 
@@ -19,6 +20,7 @@ def fastest_is_unproven(monkeypatch, tmp_path):
         pytest.skip("this processor runs only the portable build")
     monkeypatch.setattr(choice, "UNPROVEN_BUILDS", (FASTEST,))
     monkeypatch.setattr(receipts, "_cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(choice, "_failure", choice._failure.__wrapped__)  # as if each call were a new process
 
 
 @pytest.mark.parametrize("build", EVERY_BUILD)
@@ -27,7 +29,7 @@ def test_every_build_passes_with_room_to_spare(build):
 
 
 def test_a_build_that_passes_is_checked_once(fastest_is_unproven):
-    with mock.patch.object(choice, "largest_error", wraps=choice.largest_error) as checks:
+    with mock.patch.object(choice, "largest_error", wraps=choice.largest_error) as checks, jax.debug_nans(True):
         assert choice.fastest_build() == choice.fastest_build() == (FASTEST, [])
     assert checks.call_count == 1
 

@@ -1,5 +1,6 @@
 """A lone sequence's steps run in one program that the host feeds, and give the bits of the two usual programs."""
 
+import time
 from dataclasses import replace
 from unittest import mock
 
@@ -137,7 +138,11 @@ def test_a_feed_keeps_its_order_and_ends_with_its_program(llm):
     assert feed.offer(inputs[0]) and feed.withdraw_last()
     jax.block_until_ready(double_each(feed.address, inputs[0]))
     assert not feed.offer(inputs[0]) and not feed.withdraw_last()
-    np.testing.assert_array_equal([feed.take_result(0) for _ in inputs], 2 * inputs)
+    ended_at = time.perf_counter()
+    time.sleep(0.01)
+    results = [feed.take_result(0) for _ in inputs]
+    np.testing.assert_array_equal([result.values for result in results], 2 * inputs)
+    assert min(result.time for result in results) < ended_at  # when it was left, and not when it was taken
     assert feed.take_result(0) is None
 
 

@@ -1,7 +1,10 @@
 """Choosing the build of the CPU kernels. One that is unproven serves only once it has matched the reference here."""
 
+import functools
 import os
 from dataclasses import replace
+
+import jax
 
 from pallasite.cpu_kernels import library, machine
 from pallasite.cpu_kernels.builds import BFLOAT16_BUILDS, UNPROVEN_BUILDS
@@ -41,11 +44,13 @@ def largest_error(ops: CpuOps) -> float:
     return max(*errors, chunked_attention_error(ops, AttentionSpec(9, 3, 64, 0.125), cache_dtype, chunks=(300, 7, 1)))
 
 
+@functools.cache
 def _failure(build: str) -> str | None:
     receipt = Receipt(build, code=[library.file_of(build)])
     if receipt.exists():
         return None
-    error = largest_error(ops_on(build, may_round_inputs=True))
+    with jax.debug_nans(False):  # the padding holds NaN on purpose
+        error = largest_error(ops_on(build, may_round_inputs=True))
     if error > TOLERANCES["bfloat16"]:
         return f"disagreed with the reference (relative error {error:.2g})"
     receipt.write()
