@@ -8,7 +8,7 @@ from fixtures import adapters, cases
 from tiny import random_prompt
 
 from pallasite import LLM, LoRARequest, SamplingParams
-from pallasite.model.ops.batch import WantedRows
+from pallasite.model.decoder import Decoder
 from pallasite.runtime.execution.forward import FEWEST_TOKENS_TO_SKIP
 
 SAMPLED = SamplingParams(max_tokens=2, seed=1, logprobs=2)
@@ -20,9 +20,10 @@ PARAMS = [SAMPLED, replace(SAMPLED, prompt_logprobs=1), SAMPLED]
 def assert_skipping_changes_no_bit(folder, lora_request=None):
     def run(step_tokens):
         llm = LLM(folder, max_num_batched_tokens=step_tokens, max_num_seqs=4, enable_lora=bool(lora_request))
-        with mock.patch.object(WantedRows, "of", autospec=True, side_effect=WantedRows.of) as traced:
+        with mock.patch.object(Decoder, "__call__", autospec=True, side_effect=Decoder.__call__) as traced:
             results = llm.generate(PROMPTS, PARAMS, lora_request=lora_request, use_tqdm=False)
-        assert traced.called == (step_tokens == FEWEST_TOKENS_TO_SKIP)
+        has_skipped = any(call.kwargs["wanted"] for call in traced.call_args_list)
+        assert has_skipped == (step_tokens == FEWEST_TOKENS_TO_SKIP)
         return [(result.outputs, result.prompt_logprobs) for result in results]
 
     assert run(FEWEST_TOKENS_TO_SKIP) == run(16)
