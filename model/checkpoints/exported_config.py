@@ -64,6 +64,8 @@ def _keep_layers(settings: dict[str, Any], kept: Sequence[int]) -> None:
 def _describes(values: dict[str, Any], wanted: ModelConfig) -> bool:
     settings = CheckpointConfig(values)
     try:
-        return family_of(settings).read_config(settings) == wanted
+        described = family_of(settings).read_config(settings)
     except CheckpointError:
         return False
+    # An engine has chosen one of LongRoPE's two sets of factors, and the file keeps both.
+    return wanted in (described, described.for_sequences_of(wanted.context_length))

@@ -96,7 +96,10 @@ def test_other_families_match_peft(names, tmp_path):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        *(pytest.param(name, {}, marks=slow if name == "deepseek_v3" else exhaustive) for name in cases.FAMILIES),
+        *(
+            pytest.param(name, {}, marks=slow if name in ("deepseek_v3", "phi3") else exhaustive)
+            for name in cases.FAMILIES
+        ),
         pytest.param("deepseek_v3", {"kernels": "xla"}, marks=exhaustive),
         pytest.param("deepseek_v3", {"tensor_parallel_size": 2}, marks=exhaustive),
         pytest.param("llama3", {"quantization": "int4", "kernels": "xla"}, marks=exhaustive),
