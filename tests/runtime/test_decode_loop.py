@@ -97,6 +97,15 @@ def test_the_host_runs_further_ahead_only_if_nobody_reads_each_token(looping, se
         assert len(engine._current_loop().queued) == steps_ahead
 
 
+def test_one_step_ahead_a_stop_wastes_one_step(llm, looping):
+    [[whole]] = outputs(llm, random_prompt(4))
+    stopping = replace(SAMPLED, stop_token_ids=[whole.token_ids[9]], stop=["never said"])
+    with mock.patch.object(worker_of(looping), "decode", wraps=worker_of(looping).decode) as steps:
+        [[stopped]] = outputs(looping, random_prompt(4), stopping)
+    assert [[stopped]] == outputs(llm, random_prompt(4), stopping)
+    assert steps.call_count == len(stopped.token_ids)  # the first token came with the prompt
+
+
 def test_a_large_model_queues_no_more_than_one_step():
     assert [decode.steps_ahead(megabytes * 10**6) for megabytes in (100, 700, 3000)] == [6, 2, 1]
 
