@@ -168,7 +168,7 @@ struct FixedPointKernel : PanelKernel {
       const uintptr_t bytes_per_group = prefetcher.step_of(x->octets / kOctetsInGroup);
       Dots<Rows> dots;
       for (int first = 0; first < x->octets; first += kOctetsInGroup) {
-        prefetcher.advance(bytes_per_group);
+        prefetcher.advance<Rows>(bytes_per_group);
         UNROLLED_FOR (int within = 0; within < kOctetsInGroup; within++) {
           const int64_t octet = first + within;
           block.unpack(octet, [&](int pair, int side, Ints weights) {

@@ -109,7 +109,7 @@ struct TileKernel : PanelKernel {
     Prefetcher prefetcher = shared;
     Groups weights(panel, groups);
     for (int64_t group = 0; group < groups; group++, x += Rows) {
-      prefetcher.advance();
+      prefetcher.advance<Rows>();
       Products::add(tile, x, weights.next());
     }
     shared = prefetcher;

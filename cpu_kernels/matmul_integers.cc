@@ -38,7 +38,7 @@ struct IntegerKernel : PanelKernel {
     alignas(kCacheLine) float sums[Rows * kPanel] = {};
     Prefetcher prefetcher = shared;
     for (int64_t group = 0; group < groups; group++, x += Rows) {
-      prefetcher.advance();
+      prefetcher.advance<Rows>();
       const Block block(panel, group);
       add_rows<Rows>(block, [&](int step, int side) { return block.weights(step, side); }, x, sums);
     }

@@ -3,6 +3,7 @@
 
 #include "matmul.h"
 #include "matmul_outputs.h"
+#include "prefetcher.h"
 #include "processor.h"
 #include "threads.h"
 #include "vector_math.h"
@@ -18,49 +19,6 @@ static inline int64_t input_block_bytes() {
   return kIsZen5 ? 1536 << 10 : 384 << 10;
 #endif
 }
-
-// Fetches the weights that come next, a little for each group, so that memory never rests while tiles compute.
-// It walks each window of addresses as several streams at once. Xeons lose a fifth on one, and are fastest on eight.
-// Zen 3 reads four a tenth faster than eight, and Zen 5 reads one a quarter faster.
-class Prefetcher {
- public:
-  // How far it runs ahead of the reader.
-  static uintptr_t lead() { return kIsZen5 ? kLeadOfOneStream : kWindow; }
-
-  Prefetcher(const char* from, const char* end, int64_t bytes_per_group)
-      : next_(uintptr_t(from) / kBurst * kBurst),
-        due_(next_),
-        end_(round_up(uintptr_t(end), kWindow)),
-        step_(bytes_per_group) {}
-
-  // For a kernel that goes through each group in several passes.
-  uintptr_t step_of(int passes) const { return divide_up(step_, passes); }
-
-  INLINE void advance() { advance(step_); }
-  INLINE void advance(uintptr_t step) {
-    for (due_ = std::min(due_ + step, end_); next_ < due_; next_ += kBurst) {
-      if (kIsZen5)
-        fetch_burst<1>(next_);
-      else
-        fetch_burst<kStreams>(next_ / kWindow * kWindow + next_ % kWindow / kStreams);
-    }
-  }
-
- private:
-  static constexpr uintptr_t kWindow = 32 << 10, kStreams = kLanes == 8 ? 4 : 8;
-  static constexpr uintptr_t kLinesInBurst = 8, kBurst = kLinesInBurst * kCacheLine;
-  static constexpr uintptr_t kLeadOfOneStream = 6 << 10;
-
-  template <uintptr_t Streams>
-  static INLINE void fetch_burst(uintptr_t first) {
-    UNROLLED_FOR (uintptr_t line = 0; line < kLinesInBurst; line++) {
-      const uintptr_t address = first + line % Streams * (kWindow / Streams) + line / Streams * kCacheLine;
-      __builtin_prefetch(reinterpret_cast<const char*>(address));
-    }
-  }
-
-  uintptr_t next_, due_, end_, step_;
-};
 
 struct Panel {
   const char* scales;

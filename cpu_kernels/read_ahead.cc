@@ -7,7 +7,7 @@ namespace pallasite {
 namespace {
 
 constexpr uintptr_t kMostBytes = 512 << 10;  // for each thread; more could push the first out of its L2 cache
-constexpr uintptr_t kLineBytes = 64, kLinesAtOnce = 16;
+constexpr uintptr_t kLineBytes = 64, kLinesAtOnce = 8;
 constexpr int kIntoL2 = 2;  // as a prefetch's locality
 constexpr int kTableBits = 14;
 
@@ -39,19 +39,18 @@ void matrix_was_read(const void* start, int64_t bytes, int parts) {
   successor_of_last.exchange(&successor)->set(uintptr_t(start), bytes / parts, parts);
 }
 
-bool ReadAhead::fetch_some() {
+void ReadAhead::fetch_some() {
   if (const uintptr_t matrix = expected.start; matrix != matrix_) {
     matrix_ = matrix, parts_ = std::max<uintptr_t>(expected.parts, 1), part_bytes_ = expected.part_bytes;
     const uintptr_t stretch = part_bytes_ / threads_;
     next_ = matrix + stretch * thread_;
     end_ = next_ + std::min(stretch, kMostBytes / parts_);
   }
-  if (next_ >= end_) return false;
+  if (next_ >= end_) return;
   for (uintptr_t line = 0; line < kLinesAtOnce / parts_; line++, next_ += kLineBytes) {
     for (uintptr_t part = 0; part < parts_; part++)
       __builtin_prefetch(reinterpret_cast<const void*>(next_ + part * part_bytes_), 0, kIntoL2);
   }
-  return true;
 }
 
 }  // namespace pallasite

@@ -16,8 +16,8 @@ class ReadAhead {
  public:
   ReadAhead(int thread, int threads) : thread_(thread), threads_(threads) {}
 
-  // Takes a fraction of a microsecond. Returns false if there is nothing left to fetch.
-  bool fetch_some();
+  // Fetches a few lines, if any are left. Pause between calls: Zen 3 drops prefetches that come faster than memory.
+  void fetch_some();
 
  private:
   int thread_, threads_;

@@ -126,7 +126,8 @@ class Pool {
   void serve(int id) {
     ReadAhead read_ahead(id, stretches_.size());
     const auto idle = [&] {
-      if (!read_ahead.fetch_some()) relax();
+      read_ahead.fetch_some();
+      relax();
     };
     for (uint64_t done = 0, job = 0;; done = job) {
       job_posted_.wait([&] { return (job = open_job_) != 0 && job != done; }, idle);

@@ -23,7 +23,7 @@ from pallasite.runtime.sampling.rows import SamplerRows
 
 MIN_LAYERS = 12  # with fewer, a call has too few arrays to repay the compiling of one more program
 MAX_STEPS = 32  # of one call, since other threads' JAX programs may have to wait for its end
-PATIENCE_MILLISECONDS = 50  # between looks for Ctrl-C, and for a program that has failed
+PATIENCE_MILLISECONDS = 200  # between looks for Ctrl-C or a failed program; longer than the queued steps take
 
 # The weights push Python's code out of the caches, so a step costs the host several times less right after another.
 MAX_STEPS_AHEAD = 6

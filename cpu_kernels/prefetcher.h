@@ -1,0 +1,66 @@
+// Fetches the weights that come next, a little for each group, so that memory never rests while tiles compute.
+#pragma once
+
+#include "processor.h"
+#include "simd.h"
+
+namespace pallasite {
+
+// It walks each window of addresses as several streams at once. Xeons lose a fifth on one, and are fastest on eight.
+// Zen 3 is fastest on two, and Zen 5 reads one a quarter faster than eight.
+class Prefetcher {
+ public:
+  // How far it runs ahead of the reader.
+  static uintptr_t lead() { return !kIsAvx2 && kIsZen5 ? kLeadOfOneStream : kWindow; }
+
+  Prefetcher(const char* from, const char* end, int64_t bytes_per_group)
+      : next_(uintptr_t(from) / kBurst * kBurst),
+        due_(next_),
+        end_(round_up(uintptr_t(end), kWindow)),
+        step_(bytes_per_group) {}
+
+  // For a kernel that goes through each group in several passes.
+  uintptr_t step_of(int passes) const { return divide_up(step_, passes); }
+
+  // A kernel for very few rows says how many, since it waits for memory and has instructions to spare.
+  template <int Rows = kTileRows>
+  INLINE void advance() {
+    advance<Rows>(step_);
+  }
+
+  template <int Rows = kTileRows>
+  INLINE void advance(uintptr_t step) {
+    due_ = std::min(due_ + step, end_);
+    if constexpr (kIsAvx2)
+      fetch_due<2, Rows <= 2 ? 1 : kLinesInBurst>();
+    else if (kIsZen5)
+      fetch_due<1, kLinesInBurst>();
+    else
+      fetch_due<8, kLinesInBurst>();
+  }
+
+ private:
+  // Zen 3 reads a tenth more slowly if its prefetches come in bursts of eight, and fastest if they come one by one.
+  static constexpr bool kIsAvx2 = kLanes == 8;
+  static constexpr uintptr_t kLinesInBurst = kIsAvx2 ? 2 : 8, kBurst = kLinesInBurst * kCacheLine;
+  static constexpr int kLocality = kIsAvx2 ? 2 : 3;  // into the second-level cache, or the first
+  static constexpr uintptr_t kWindow = 32 << 10, kLeadOfOneStream = 6 << 10;
+
+  // Successive lines of a window are dealt to its streams in turn.
+  template <uintptr_t Streams, uintptr_t Lines>
+  INLINE void fetch_due() {
+    for (; next_ < due_; next_ += Lines * kCacheLine) {
+      const uintptr_t turn = next_ % kWindow / kCacheLine, first_stream = Lines < Streams ? turn % Streams : 0;
+      const uintptr_t first = Streams == 1 ? next_ : next_ / kWindow * kWindow + turn / Streams * kCacheLine;
+      UNROLLED_FOR (uintptr_t line = 0; line < Lines; line++) {
+        const uintptr_t stream = first_stream + line % Streams;
+        const uintptr_t address = first + stream * (kWindow / Streams) + line / Streams * kCacheLine;
+        __builtin_prefetch(reinterpret_cast<const char*>(address), 0, kLocality);
+      }
+    }
+  }
+
+  uintptr_t next_, due_, end_, step_;
+};
+
+}  // namespace pallasite
