@@ -30,6 +30,22 @@ class PageFetcher {
     for (; bytes > 0; bytes -= kPages * kCacheLine) advance();
   }
 
+  // The same for a reader that numbers its steps, each of so many bytes.
+  template <int Bytes>
+  INLINE void advance_at(unsigned step) {
+    if constexpr (kPrefetchesInBursts) {
+      if (step % std::min<int>(kPages * kCacheLine / Bytes, kPageSize) == 0) advance();
+    } else {
+      constexpr int kStepsInLine = std::max(kCacheLine / Bytes, 1), kLinesInStep = std::max(Bytes / kCacheLine, 1);
+      if (left_ <= 0 || step % kStepsInLine) return;
+      const int first_page = step / kStepsInLine * kLinesInStep % kPages;
+      UNROLLED_FOR (int page = first_page; page < first_page + kLinesInStep; page++) {
+        if (page < count_) prefetch(ends_[page] - left_);
+      }
+      if (first_page + kLinesInStep == kPages) left_ -= kCacheLine;
+    }
+  }
+
   void finish() {
     while (left_ > 0) advance();
   }
@@ -80,8 +96,7 @@ class PagedContext {
   template <int Rows>
   static constexpr bool kTakesTwoPanels = 2 * Rows <= kTileRows;
   template <int Panels>
-  static constexpr int kStepsPerFetch =
-      std::min<int>(PageFetcher::kPages * kCacheLine / (Panels * kPanel * sizeof(Element)), kPageSize);
+  static constexpr int kStepBytes = Panels * kPanel * sizeof(Element);
 
   template <int Rows, int Panels>
   INLINE void multiply_key_panels(int position, const float* queries, float* scores) {
@@ -89,10 +104,9 @@ class PagedContext {
     UNROLLED_FOR (int panel = 0; panel < Panels; panel++) columns[panel] = head_.keys(position + panel * kPanel);
     const int64_t head_size = a_.head_size;
     Tile<Rows> tiles[Panels];
-    for (int64_t at = 0; at < head_size;) {
-      own_values_.advance();
-      for (const int64_t end = std::min(at + kStepsPerFetch<Panels>, head_size); at < end; at++)
-        add_step(tiles, queries + at, kQueryStride, [&](int panel) { return columns[panel] + at * kPageSize; });
+    for (int64_t at = 0; at < head_size; at++) {
+      own_values_.advance_at<kStepBytes<Panels>>(at);
+      add_step(tiles, queries + at, kQueryStride, [&](int panel) { return columns[panel] + at * kPageSize; });
     }
     UNROLLED_FOR (int panel = 0; panel < Panels; panel++) tiles[panel].store(scores + panel * kPanel, kScoreStride);
   }
@@ -104,10 +118,11 @@ class PagedContext {
     const int64_t width = a_.value_width;
     Tile<Rows> tiles[Panels];
     for (int position = span.from(); position < to;) {
-      next_keys_.advance();
-      const int end = std::min<int>(to, round_up(position + 1, kStepsPerFetch<Panels>));  // within one page
-      for (const Element* row = head_.values(position) + column; position < end; position++, row += width)
+      const int end = std::min<int>(to, round_up(position + 1, kPageSize));
+      for (const Element* row = head_.values(position) + column; position < end; position++, row += width) {
+        next_keys_.advance_at<kStepBytes<Panels>>(position);
         add_step(tiles, weights + position - start, kScoreStride, [&](int panel) { return row + panel * kPanel; });
+      }
     }
     UNROLLED_FOR (int panel = 0; panel < Panels; panel++)
       tiles[panel].store(out.weighted(0) + column + panel * kPanel, out.stride());

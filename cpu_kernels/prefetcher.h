@@ -11,7 +11,7 @@ namespace pallasite {
 class Prefetcher {
  public:
   // How far it runs ahead of the reader.
-  static uintptr_t lead() { return !kIsAvx2 && kIsZen5 ? kLeadOfOneStream : kWindow; }
+  static uintptr_t lead() { return kPrefetchesInBursts && kIsZen5 ? kLeadOfOneStream : kWindow; }
 
   Prefetcher(const char* from, const char* end, int64_t bytes_per_group)
       : next_(uintptr_t(from) / kBurst * kBurst),
@@ -31,7 +31,7 @@ class Prefetcher {
   template <int Rows = kTileRows>
   INLINE void advance(uintptr_t step) {
     due_ = std::min(due_ + step, end_);
-    if constexpr (kIsAvx2)
+    if constexpr (!kPrefetchesInBursts)
       fetch_due<2, Rows <= 2 ? 1 : kLinesInBurst>();
     else if (kIsZen5)
       fetch_due<1, kLinesInBurst>();
@@ -40,10 +40,8 @@ class Prefetcher {
   }
 
  private:
-  // Zen 3 reads a tenth more slowly if its prefetches come in bursts of eight, and fastest if they come one by one.
-  static constexpr bool kIsAvx2 = kLanes == 8;
-  static constexpr uintptr_t kLinesInBurst = kIsAvx2 ? 2 : 8, kBurst = kLinesInBurst * kCacheLine;
-  static constexpr int kLocality = kIsAvx2 ? 2 : 3;  // into the second-level cache, or the first
+  static constexpr uintptr_t kLinesInBurst = kPrefetchesInBursts ? 8 : 2, kBurst = kLinesInBurst * kCacheLine;
+  static constexpr int kLocality = kPrefetchesInBursts ? 3 : 2;  // into the first-level cache, or the second
   static constexpr uintptr_t kWindow = 32 << 10, kLeadOfOneStream = 6 << 10;
 
   // Successive lines of a window are dealt to its streams in turn.

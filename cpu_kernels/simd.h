@@ -83,6 +83,9 @@ INLINE Floats select(Ints mask, Floats yes, Floats no) { return (Floats)select(m
 INLINE Floats load(const float* from) { return read<Floats>(from); }
 INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
+// On AVX2 they are spread out: a Zen 3 reads a tenth more slowly if they come eight at a time.
+constexpr bool kPrefetchesInBursts = kLanes != 8;
+
 // With only sixteen registers, GCC must be kept from regrouping a long sum, and from loading a value for each use.
 template <class T>
 INLINE T in_register(T x) {

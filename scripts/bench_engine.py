@@ -9,17 +9,19 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import jax
 import numpy as np
 from bench_decoding import first_turns
 
 from pallasite import LLM, SamplingParams
 from pallasite.llm import engine_of
 from pallasite.plan.footprint import Footprint
-from pallasite.plan.peaks import TRIES, cpu_bandwidth
+from pallasite.plan.peaks import cpu_stream
 from pallasite.runtime.driver import Driver
 from pallasite.runtime.execution import decode
 
 ROUNDS = 7
+STEP_TURNS = 41
 RANDOM = np.random.default_rng()
 
 
@@ -38,18 +40,18 @@ def decoding(
 ) -> np.ndarray:
     """Seconds a step, by the clock and of this thread's processor time, once `count` sequences are all decoding."""
     engine, params = engine_of(llm), SamplingParams(**{"temperature": 0, "ignore_eos": True} | settings)
-    if count == 1:  # its results come a few at a time
-        steps += -steps % decode.steps_ahead(engine.model.weight_bytes)
     params.max_tokens = steps + count + 16
     requests = [engine.make_request(prompt, params) for prompt in prompts_of(count, context) + prompts_of(waiting, 8)]
     driver = Driver(engine)
     driver.add(requests, streamed)
     while requests[count - 1].num_generated_tokens < 3:
         driver.step()
-    start = time.perf_counter(), time.thread_time()
+    # A lone sequence's results are collected a few at a time, so its clock is that of the tokens themselves.
+    last = requests[count - 1].completions[0]
+    start = last.last_token_time, time.thread_time()
     for _ in range(steps):
         driver.step()
-    seconds = np.subtract((time.perf_counter(), time.thread_time()), start) / steps
+    seconds = np.subtract((last.last_token_time, time.thread_time()), start) / steps
     driver.abort_all()
     driver.step()
     return seconds
@@ -84,17 +86,23 @@ def overheads(llm: LLM) -> None:
 
 
 def step(llm: LLM) -> None:
-    """One sequence, in turns with the bandwidth that `pallasite plan` measures. Both are the best of several tries."""
-    model, rounds = engine_of(llm).model, []
+    """One sequence, in turns of about equal length with the loop by which `pallasite plan` measures the bandwidth."""
+    model, turns = engine_of(llm).model, []
     bytes_read = Footprint(model.config, model.ops, model.formats, model.cache_dtype, 1).products(1, 1).bytes
-    for _ in range(ROUNDS):
-        clock = min(decoding(llm, 1, context=8, steps=16)[0] for _ in range(TRIES))
-        cpu_bandwidth.cache_clear()
-        rate, bandwidth = bytes_read / clock, cpu_bandwidth()
-        rounds.append((clock, rate, bandwidth, rate / bandwidth))
-    clock, rate, bandwidth, share = np.median(rounds, axis=0)
-    print(f"a step takes {clock * 1e3:.2f} ms")
-    print(f"it reads its weights at {rate / 1e9:.1f} GB/s, {share:.0%} of {bandwidth / 1e9:.1f}")
+    stream, bytes_streamed = cpu_stream()
+    passes = max(round(decode.MAX_STEPS * bytes_read / bytes_streamed), 1)
+    for _ in range(STEP_TURNS):
+        clock, _ = decoding(llm, 1, context=8, steps=decode.MAX_STEPS)
+        jax.block_until_ready(stream())  # by its end, the steps that were queued ahead are over
+        start = time.perf_counter()
+        for _ in range(passes):
+            jax.block_until_ready(stream())
+        rate, bandwidth = bytes_read / clock, passes * bytes_streamed / (time.perf_counter() - start)
+        turns.append((clock, rate, bandwidth, rate / bandwidth))
+    clock, rate, bandwidth, share = np.median(turns, axis=0)
+    low, high = np.percentile([turn[-1] for turn in turns], [25, 75])
+    print(f"a step takes {clock * 1e3:.2f} ms, and reads its weights at {rate / 1e9:.1f} GB/s")
+    print(f"that is {share:.0%} of {bandwidth / 1e9:.1f} GB/s, and {low:.0%} to {high:.0%} in half of the turns")
 
     steps = 3 * decode.MAX_STEPS  # so that the calls of the program count too
     for streamed in (False, True):

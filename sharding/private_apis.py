@@ -1,4 +1,4 @@
-"""Every use of a private name of JAX, threading or Ray. Each does a job for which its owner has no public way.
+"""Every use of a private name of JAX, XLA, threading or Ray. Each does a job for which its owner has no public way.
 
 Any release may move these names; tests/test_private_apis.py fails when one does. It lies in this folder because the
 hosts are its lowest user. JAX and Ray are imported on first use, so importing this module costs nothing.
@@ -11,6 +11,9 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
+
+# Compiler options under which XLA cuts no loop of a CPU program into parts for its threads. It ignores unknown passes.
+UNSPLIT_LOOPS = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
 
 def jax_has_started() -> bool:

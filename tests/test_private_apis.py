@@ -1,4 +1,4 @@
-"""The private names of JAX, threading and Ray that Pallasite uses are still there, and only one module uses them."""
+"""The private names of JAX, XLA, threading and Ray that Pallasite uses are still there, and only one module uses them."""
 
 import ast
 import inspect
@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 import pytest
 
+from pallasite.cpu_kernels.machine import usable_cores
 from pallasite.sharding import private_apis
 
 SOURCE_FOLDERS = ("pallasite", "runtime", "model", "sharding", "pallas_kernels", "cpu_kernels")
@@ -67,6 +68,16 @@ def test_xla_can_be_told_the_size_of_a_devices_memory(monkeypatch):
     for options in ({name: 1 << 49}, None):
         assert jax.jit(lambda x: x + 1, compiler_options=options).lower(1).compile()(1).item() == 2
     assert [b"\x78" + b"\x80" * 7 + b"\x01" in each for each in serialized] == [True, False]
+
+
+@pytest.mark.skipif(usable_cores() < 2, reason="XLA has one thread")
+def test_xla_can_be_told_to_split_no_loop():
+    def is_split(options):
+        lowered = jax.jit(jax.numpy.exp, compiler_options=options).lower(jax.ShapeDtypeStruct((64, 1 << 16), "float32"))
+        return bool(re.search(r'outer_dimension_partitions":\["', lowered.compile().as_text()))
+
+    assert is_split(None)
+    assert not is_split(private_apis.UNSPLIT_LOOPS)
 
 
 def test_a_callback_can_run_before_threads_shut_down(monkeypatch):

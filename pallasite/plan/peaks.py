@@ -40,13 +40,16 @@ def peaks_of(device: Any, model: Footprint) -> Peaks:
 
 @functools.cache
 def cpu_bandwidth() -> float:
-    """XLA's own ops understate a CPU, so it is measured through the native product: one row only streams weights."""
+    stream, num_bytes = cpu_stream()
+    return num_bytes / _least_seconds(stream)
+
+
+def cpu_stream() -> tuple[Callable[[], Any], int]:
+    """A call that only reads memory, and how many bytes. XLA's own ops understate a CPU, so it is a native product."""
     weights = _noise(4096, 4096)
     count = max(1, min(STREAMED_BYTES, memory.free_host_bytes() // 4) // weights.nbytes)
     ops = _cpu_ops()
-    return (
-        count * weights.nbytes / _product_seconds(ops, 1, [ops.pack(Matrix.of(weights.copy())) for _ in range(count)])
-    )
+    return _products(ops, 1, [ops.pack(Matrix.of(weights.copy())) for _ in range(count)]), count * weights.nbytes
 
 
 @functools.cache
@@ -57,7 +60,8 @@ def _cpu_flops(format: WeightFormat) -> float:
         matrix = quantize(Matrix.of(weights), format)
     else:
         matrix = random_codes((Run(format, len(weights)),), weights.shape)
-    return 2 * rows * weights.size * count / _product_seconds(ops, rows, [ops.pack(matrix) for _ in range(count)])
+    products = _products(ops, rows, [ops.pack(matrix) for _ in range(count)])
+    return 2 * rows * weights.size * count / _least_seconds(products)
 
 
 def _cpu_ops() -> Ops:
@@ -65,10 +69,10 @@ def _cpu_ops() -> Ops:
     return choose_ops(jax.local_devices(backend="cpu")[0], "auto", Types("bfloat16", "float32", "float16"), (), ())[0]
 
 
-def _product_seconds(ops: Ops, rows: int, matrices: list[AnyMatrix]) -> float:
+def _products(ops: Ops, rows: int, matrices: list[AnyMatrix]) -> Callable[[], Any]:
     x, batch = jnp.asarray(_noise(rows, matrices[0].shape[1])), RowBatch.of(rows)
     products = jax.jit(lambda x, matrices: [ops.linear(x, matrix, batch) for matrix in matrices])
-    return _least_seconds(lambda: products(x, matrices))
+    return lambda: products(x, matrices)
 
 
 def _accelerator_bandwidth(device: Any, calls: int = 8) -> float:

@@ -41,6 +41,8 @@ from pallasite.sharding.mesh import SPLIT, WHOLE
 MAX_LOGITS_ROWS = 256  # more rows than this take several turns, so that scoring a long prompt needs flat memory
 # Each is compiled for three samplers. Padding costs little: the head's time goes to reading its weights.
 GPU_ROW_BUCKETS = [1, 16, 64, 128]
+# The kernels' threads hold every core, so waking XLA's own costs a smaller step more time than they save.
+FEWEST_TOKENS_FOR_XLA_THREADS = 64
 # The engine itself keeps a step's working space free. Left alone, XLA plans for 80% of a card: past that it logs an
 # error, and computes values twice to save memory.
 UNLIMITED_BYTES = 1 << 50
@@ -180,6 +182,7 @@ class Programs:
             whole=[state, carry, pack_step(StepPlan(), key.num_tokens, self.geometry), taps],
             results=ForwardResult(**specs),
             donated=[1, 2],  # the pool and the state
+            has_long_loops=key.num_tokens >= FEWEST_TOKENS_FOR_XLA_THREADS,
         )
 
     def _lower_sample(self, key: Sample) -> Lowered:
@@ -228,6 +231,7 @@ class Programs:
         whole: Sequence[Any] = (),
         results: Any = WHOLE,
         donated: Sequence[int] = (),
+        has_long_loops: bool = False,
     ) -> Lowered:
         """`function` takes the arguments that are split over a stage's devices, then those that each has whole."""
         devices = self.model.stages[stage].devices
@@ -241,6 +245,8 @@ class Programs:
 
         program.__name__ = getattr(function, "func", function).__name__  # as a profile shows it
         options = self.model.ops.compiler_options
+        if isinstance(self.model.ops, CpuOps) and not has_long_loops:
+            options = options | private_apis.UNSPLIT_LOOPS
         if devices.devices[0].platform == "gpu":
             options = options | {private_apis.memory_size_option(): UNLIMITED_BYTES}
         jitted = jax.jit(program, donate_argnums=donated, keep_unused=True, compiler_options=options or None)
