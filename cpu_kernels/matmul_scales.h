@@ -44,26 +44,32 @@ class Stretch {
   Floats scales[2 * kMostGroups][2], offsets[2 * kMostGroups][2];
 
   NOINLINE void read(const Panel& panel, int64_t first_input, int slots, int slot_inputs) {
-    const Scheme& scheme = *panel.scheme;
+    // The lambdas hold copies, or each value would be read again after every store.
+    const Scheme scheme = *panel.scheme;
     const int group_shift = __builtin_ctz(scheme.group_size);
     const int64_t block = first_input >> __builtin_ctz(scheme.block_size);
 
-    const auto expand = [&](NumberType type, const void* by_group, int factors_at, float step, Floats(*to)[2]) {
+    const auto expand = [=](NumberType type, const void* by_group, const char* by_block, float step, Floats(*to)[2]) {
       Floats factors[2] = {splat(step), splat(step)};
-      with_numbers(scheme.block_type, panel.scales + factors_at, [&](auto numbers, float) {
+      with_numbers(scheme.block_type, by_block, [&](auto numbers, float) {
         for (int side = 0; side < 2; side++) factors[side] *= load(numbers + block * kPanel + side * kLanes);
       });
-      with_numbers(type, by_group, [&](auto numbers, float unit) {
+      with_numbers(type, by_group, [=](auto numbers, float unit) {
         const Floats left = factors[0] * unit, right = factors[1] * unit;
-        for (int slot = 0; slot < slots; slot++) {
-          const auto own = numbers + ((first_input + slot * slot_inputs) >> group_shift) * kPanel;
-          to[slot][0] = load(own) * left, to[slot][1] = load(own + kLanes) * right;
+        const auto fill = [=](int slot, int64_t group) {
+          to[slot][0] = load(numbers + group * kPanel) * left;
+          to[slot][1] = load(numbers + group * kPanel + kLanes) * right;
+        };
+        if (scheme.group_size == slot_inputs) {  // as in most GGUF types
+          TWICE_UNROLLED_FOR (int slot = 0; slot < slots; slot++) fill(slot, (first_input >> group_shift) + slot);
+        } else {
+          for (int slot = 0; slot < slots; slot++) fill(slot, (first_input + slot * slot_inputs) >> group_shift);
         }
       });
     };
-    expand(scheme.scale_type, panel.scales, scheme.block_scales_at, scheme.step, scales);
+    expand(scheme.scale_type, panel.scales, panel.scales + scheme.block_scales_at, scheme.step, scales);
     if (scheme.zero_type == NumberType::kNone) return;
-    expand(scheme.zero_type, panel.zeros, scheme.block_zeros_at, 1.f, offsets);
+    expand(scheme.zero_type, panel.zeros, panel.scales + scheme.block_zeros_at, 1.f, offsets);
     if (scheme.zeros_are_minimums) return;
     for (int slot = 0; slot < slots; slot++) offsets[slot][0] *= scales[slot][0], offsets[slot][1] *= scales[slot][1];
   }
