@@ -2,7 +2,8 @@
 
 import contextlib
 import mmap
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import accumulate
@@ -23,18 +24,21 @@ class Arena:
     """Hands out aligned memory on huge pages, which load sooner and spare decoding a page walk every 4 KB."""
 
     def __init__(self) -> None:
-        self._free = np.empty(0, np.uint8)
+        # Weak, because JAX's caches keep the ops that own an arena long after their model is gone.
+        self._memory: Callable[[], np.ndarray | None] = lambda: None
+        self._next = 0
 
     def take(self, shape: tuple[int, ...]) -> UInt8[np.ndarray, "..."]:
-        size = int(np.prod(shape))
-        if size > len(self._free):
+        size, memory = int(np.prod(shape)), self._memory()
+        if memory is None or self._next + size > len(memory):
             mapping = mmap.mmap(-1, max(size, ARENA_BYTES) + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
             with contextlib.suppress(AttributeError, OSError):  # not every system has them
                 mapping.madvise(mmap.MADV_HUGEPAGE)
             memory = np.frombuffer(mapping, np.uint8)
-            self._free = memory[-memory.ctypes.data % HUGE_PAGE :]
-        taken, self._free = self._free[:size], self._free[size + -size % CACHE_LINE :]
-        return taken.reshape(shape)
+            self._memory, self._next = weakref.ref(memory), -memory.ctypes.data % HUGE_PAGE
+        start = self._next
+        self._next += size + -size % CACHE_LINE
+        return memory[start : start + size].reshape(shape)
 
 
 class Part(NamedTuple):

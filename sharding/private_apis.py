@@ -59,6 +59,16 @@ def on_unreadable_compilation(discard: Callable[[str], bool]) -> None:
     compilation_cache.get_executable_and_time = read_or_discard  # type: ignore[assignment]
 
 
+def let_lowered_programs_go() -> None:
+    """JAX 0.12 never frees a program lowered with `keep_unused`: a weak cache's entry holds its own key.
+
+    Each takes about a hundred memory mappings, of the 65,530 that Linux allows a process.
+    """
+    from jax._src.interpreters import pxla
+
+    pxla._dce_jaxpr.cache_clear()
+
+
 @functools.cache
 def memory_size_option() -> str:
     """The name of a compiler option that gives XLA the device's memory in bytes. JAX has no way to set that field."""

@@ -1,4 +1,4 @@
-"""The private names of JAX, XLA, threading and Ray that Pallasite uses are still there, and only one module uses them."""
+"""The private names of JAX, XLA, threading and Ray that Pallasite uses are still there, and one module has all."""
 
 import ast
 import inspect

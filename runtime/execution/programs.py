@@ -250,7 +250,9 @@ class Programs:
         if devices.devices[0].platform == "gpu":
             options = options | {private_apis.memory_size_option(): UNLIMITED_BYTES}
         jitted = jax.jit(program, donate_argnums=donated, keep_unused=True, compiler_options=options or None)
-        return jitted.lower(*shapes(split, SPLIT), *shapes(whole, WHOLE))
+        lowered = jitted.lower(*shapes(split, SPLIT), *shapes(whole, WHOLE))
+        private_apis.let_lowered_programs_go()
+        return lowered
 
     def _new_share_of_pool(self, stage: int) -> Any:
         return self.model.new_pool(self.capacity.num_pages, stage, self.capacity.num_state_slots)

@@ -245,6 +245,23 @@ def test_scoring_never_holds_more_than_a_chunk_of_logits(tiny_folder, monkeypatc
     )
 
 
+def test_a_closed_llm_leaves_neither_its_programs_nor_its_packed_weights_in_jaxs_caches(tiny_folder):
+    def num_programs():
+        gc.collect()
+        names = [program.hlo_modules()[0].name for program in jax.devices()[0].client.live_executables()]
+        return names.count("jit_forward")
+
+    before = num_programs()
+    with LLM(tiny_folder, max_num_batched_tokens=1) as llm:
+        llm.generate("a", GREEDY)
+        assert num_programs() == before + 1
+        arena = llm._engine.model.ops.arena
+        memory = weakref.ref(arena.take((1,)).base)
+        assert memory() is not None
+    assert num_programs() == before
+    assert memory() is None
+
+
 @pytest.mark.parametrize("closing", [True, False])
 def test_a_closed_or_dropped_llm_gives_its_memory_back_at_once(tiny_folder, closing):
     llm = LLM(tiny_folder, max_num_batched_tokens=1)
