@@ -3,16 +3,6 @@
 #include <algorithm>
 
 namespace pallasite {
-namespace {
-
-bool move_first(std::deque<std::vector<int32_t>>& queue, int32_t* to) {
-  if (queue.empty()) return false;
-  std::copy(queue.front().begin(), queue.front().end(), to);
-  queue.pop_front();
-  return true;
-}
-
-}  // namespace
 
 bool Feed::offer(const int32_t* input, int64_t size) {
   std::lock_guard lock(mutex_);
@@ -29,18 +19,22 @@ bool Feed::withdraw_last() {
 
 double Feed::take_result(int32_t* result, std::chrono::milliseconds patience) {
   std::unique_lock lock(mutex_);
-  result_came_.wait_for(lock, patience, [this] { return !results_.empty(); });
-  if (!move_first(results_, result)) return -1;
-  const std::chrono::duration<double> age = std::chrono::steady_clock::now() - result_times_.front();
-  result_times_.pop_front();
+  if (!result_came_.wait_for(lock, patience, [this] { return !results_.empty(); })) return -1;
+  const Result& oldest = results_.front();
+  std::copy(oldest.values.begin(), oldest.values.end(), result);
+  const std::chrono::duration<double> age = std::chrono::steady_clock::now() - oldest.time;
+  results_.pop_front();
   return age.count();
 }
 
 bool Feed::exchange(const int32_t* result, int64_t size, int32_t* next_input) {
   std::unique_lock lock(mutex_);
-  results_.emplace_back(result, result + size);
-  result_times_.push_back(std::chrono::steady_clock::now());
-  const bool goes_on = move_first(inputs_, next_input);
+  results_.push_back({{result, result + size}, std::chrono::steady_clock::now()});
+  const bool goes_on = !inputs_.empty();
+  if (goes_on) {
+    std::copy(inputs_.front().begin(), inputs_.front().end(), next_input);
+    inputs_.pop_front();
+  }
   has_ended_ = !goes_on;
   const bool needs_host = inputs_.empty() || std::count(urgent_.begin(), urgent_.end(), result[0]);
   lock.unlock();

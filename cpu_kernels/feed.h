@@ -31,11 +31,16 @@ class Feed {
   void release();
 
  private:
+  struct Result {
+    std::vector<int32_t> values;
+    std::chrono::steady_clock::time_point time;
+  };
+
   const std::vector<int32_t> urgent_;
   std::mutex mutex_;
   std::condition_variable result_came_;
-  std::deque<std::vector<int32_t>> inputs_, results_;
-  std::deque<std::chrono::steady_clock::time_point> result_times_;
+  std::deque<std::vector<int32_t>> inputs_;
+  std::deque<Result> results_;
   bool has_ended_ = false;
   std::atomic<int> holders_{2};
 };

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 
-from pallasite.model.checkpoints.stored import Stored, join_outputs, stack_experts, take_outputs
+from pallasite.model.checkpoints.stored import Stored, join_floats, join_outputs, stack_experts, take_outputs
 from pallasite.model.checkpoints.unread import report_unread
 from pallasite.model.config import ModelConfig
 from pallasite.model.errors import CheckpointError
@@ -101,16 +100,12 @@ class Checkpoint:
             is_transposed = transposed and not part.is_quantized
             return Matrix.of(part.load(shape[::-1]).values.T) if is_transposed else part.load(shape)
 
-        parts = list(zip(stored, sizes, strict=True))
+        parts = (read(part, size) for part, size in zip(stored, sizes, strict=True))
         format = stored[0].format
         are_like_floats = all(part.format == format and not part.is_quantized for part in stored)
-        if len(parts) == 1 or inputs is None or format is None or not are_like_floats:
-            return join_outputs([read(part, size) for part, size in parts])
-        # Each part is copied into its place as it is read, so that they are not all held twice.
-        joined = np.empty((sum(sizes), inputs), format.code_type)
-        for (part, size), end in zip(parts, accumulate(sizes), strict=True):
-            joined[end - size : end] = read(part, size).values
-        return Matrix.of(joined)
+        if len(stored) == 1 or inputs is None or format is None or not are_like_floats:
+            return join_outputs(list(parts))
+        return join_floats(parts, (sum(sizes), inputs), format)
 
     def _parts(self, name: Name, expert: int = 0) -> list[Stored]:
         if name == EMBEDDING and self._tied_tables:

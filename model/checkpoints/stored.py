@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -78,6 +78,16 @@ def stack_experts(count: int, read_expert: Callable[[int], Matrix]) -> Matrix:
             raise assembly.UnheldScheme("only some of its experts are quantized")
         stack[index] = expert.values
     return Matrix.of(stack)
+
+
+def join_floats(parts: Iterator[Matrix], shape: tuple[int, int], format: WeightFormat) -> Matrix:
+    """Each part is copied into its place as it is read, so that they are not all held twice."""
+    joined, end = np.empty(shape, format.code_type), 0
+    for part in parts:
+        start, end = end, end + len(part.values)
+        joined[start:end] = part.values
+        del part  # before the next is read
+    return Matrix.of(joined)
 
 
 def float_type(tensors: Sequence[Stored]) -> str | None:
