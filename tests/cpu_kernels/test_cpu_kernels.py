@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from builds import EVERY_BUILD, ONE_OF_EACH_WIDTH, ROUNDING_BUILDS, allowed_to_round
+from builds import EVERY_BUILD, ONE_OF_EACH_WIDTH, ROUNDING_BUILDS, allowed_to_round, as_the_kernel_reads
 from scipy import special
 
 from pallasite.model.formats.matrix import Matrix
@@ -12,7 +12,7 @@ from pallasite.model.formats.quantize import quantize
 from pallasite.model.formats.weight_format import FORMATS, INT8
 from pallasite.model.ops.attention_types import AttentionSpec, Rotation
 from pallasite.model.ops.batch import ExpertBatch, FlatBatch, RowBatch
-from pallasite.model.ops.cpu import CpuOps, PlainCpuOps
+from pallasite.model.ops.cpu import PlainCpuOps
 from pallasite.model.ops.reference import Activation, Ops
 
 ALL_OPS = {**EVERY_BUILD, "xla": Ops(), "xla-cpu": PlainCpuOps()}
@@ -29,21 +29,6 @@ def matrix_in(format, *shape):
 
 def live(count):
     return RowBatch.of(count)
-
-
-def as_the_kernel_reads(x, ops, format):
-    """Integer kernels round each group of 32 inputs to bytes. AMX rounds a whole row to 16 bits for int8."""
-    if format not in ("int8", "int4", "mxfp4", "nvfp4") or not isinstance(ops, CpuOps):
-        return x
-    if format == "int8" and ops.library.instruction_set == "amx":
-        scales = np.abs(x).max(-1, keepdims=True) / np.float32(127 * 257)
-        return np.rint(x * (1 / scales)) * scales
-    groups = np.pad(x, ((0, 0), (0, -x.shape[1] % 32))).reshape(len(x), -1, 32)
-    paired = format != "int4" and ops.library.instruction_set in ("avx2", "avx512bw")  # a pair's sum fits too
-    reach = np.concatenate([groups, groups[..., ::2] + groups[..., 1::2]], -1) if paired else groups
-    leaves_room = format == "int4" and ops.library.instruction_set == "avx512_bf16"  # for a code, in the same byte
-    scales = np.abs(reach).max(-1, keepdims=True) / np.float32(120 if leaves_room else 127)
-    return (np.rint(groups * (1 / scales)) * scales).reshape(len(x), -1)[:, : x.shape[1]]
 
 
 @pytest.mark.parametrize("name", EVERY_BUILD)

@@ -6,22 +6,26 @@ The default run tries a few pairs, the slow run gives each family one feature, a
 import contextlib
 import zlib
 from dataclasses import replace
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 import tiny
+from builds import as_the_kernel_reads
 from fixtures import cases
 from flax import nnx
 from situations import assert_drafts_were_accepted_and_rejected, preempted
 
 from pallasite import LLM, BeamSearchParams, PallasiteError, SamplingParams
+from pallasite.model.training.language_model import LanguageModel
+from pallasite.model.training.ops import DifferentiableOps
 from pallasite.plan.deployment import Deployment
 from pallasite.plan.hardware import CARDS
 from pallasite.plan.planning import make_plan
 from pallasite.plan.sources import found
 from pallasite.runtime.config.options import EngineOptions
-from pallasite.runtime.execution.memory import page_bytes, state_bytes
+from pallasite.runtime.execution import memory
 from pallasite.runtime.execution.programs import geometry_of
 
 TOLERANCE = 2e-3
@@ -67,9 +71,10 @@ def same_bits(case):
 
 def preemption(case):
     roomy, params = case.llm(), replace(SAMPLED, max_tokens=130)
-    model = roomy._engine.model
-    pages = geometry_of(model, CHUNK).peak_pages(SMALL["max_model_len"]) * 3 // 2
-    crowded = case.llm(kv_cache_memory_bytes=pages * page_bytes(model) + 4 * state_bytes(model))
+    pages = geometry_of(roomy._engine.model, CHUNK).peak_pages(SMALL["max_model_len"]) * 3 // 2
+    # A size in bytes would not do: where states are large, half of it is more pages than the sequences need.
+    with mock.patch.object(memory, "pool_size", return_value=memory.PoolSize(pages, state_slots=8)):
+        crowded = case.llm()
     prompts = [tiny.random_prompt(20, seed) for seed in range(4)]
     results = answers(crowded, prompts, params)
     preempted(results)
@@ -94,9 +99,10 @@ def beams(case):
 
 
 def quantized_weights(case):
-    """Rounding moves a random model a long way, so the kernels are held to plain arithmetic on the same codes."""
+    """Rounding moves a random model a long way, so plain arithmetic gets the kernels' codes, of the inputs too."""
     llm = case.llm(quantization="int4")
-    assert np.median(np.abs(llm.score(case.text)[0] - _logprobs_of(llm.model, case.text))) < 0.1
+    expected = _logprobs_with_rounded_inputs(llm._engine.model, case.text)
+    assert np.median(np.abs(llm.score(case.text)[0] - expected)) < 0.1
     assert llm._engine.model.weight_bytes < case.llm(dtype="float32")._engine.model.weight_bytes / 2
 
 
@@ -148,6 +154,22 @@ def _logprobs_of(model, text):
     tokens = np.array(text["prompt_token_ids"])
     logits = nnx.jit(lambda model: model(tokens[None]))(model)[0]
     return jax.nn.log_softmax(logits)[np.arange(len(tokens) - 1), tokens[1:]]
+
+
+def _logprobs_with_rounded_inputs(loaded, text):
+    def rounded(x, matrix):
+        return jax.pure_callback(lambda x: as_the_kernel_reads(np.asarray(x), loaded.ops, matrix.format.name), x, x)
+
+    class RoundingOps(DifferentiableOps):
+        def _product(self, x, matrix):
+            return super()._product(rounded(x, matrix), matrix)
+
+        def grouped_linear(self, x, matrices, batch):
+            return super().grouped_linear(rounded(x, matrices), matrices, batch)
+
+    model = LanguageModel(loaded.config, {name: loaded.plain(name) for name in loaded.names})
+    with mock.patch("pallasite.model.training.language_model.DifferentiableOps", RoundingOps):
+        return _logprobs_of(model, text)
 
 
 # Each feature, and the family that tries it in the default run, if any.
