@@ -36,10 +36,14 @@ bool Feed::exchange(const int32_t* result, int64_t size, int32_t* next_input) {
     inputs_.pop_front();
   }
   has_ended_ = !goes_on;
-  const bool needs_host = inputs_.empty() || std::count(urgent_.begin(), urgent_.end(), result[0]);
+  const bool needs_host = inputs_.empty() || is_urgent(result);
   lock.unlock();
   if (needs_host) result_came_.notify_one();
   return goes_on;
+}
+
+bool Feed::is_urgent(const int32_t* result) const {
+  return urgent_.empty() || std::count(urgent_.begin(), urgent_.end(), result[0]);
 }
 
 void Feed::release() {

@@ -13,7 +13,8 @@
 namespace pallasite {
 
 // The program never waits for the host: if no input is there when a step ends, it ends too.
-// It wakes the host only when it has taken the last input, or when a result begins with one of the `urgent` numbers.
+// It wakes the host when it has taken the last input, and for an urgent result: one that begins with one of the
+// `urgent` numbers, or any at all if there are none.
 class Feed {
  public:
   explicit Feed(std::vector<int32_t> urgent) : urgent_(std::move(urgent)) {}
@@ -31,6 +32,8 @@ class Feed {
   void release();
 
  private:
+  bool is_urgent(const int32_t* result) const;
+
   struct Result {
     std::vector<int32_t> values;
     std::chrono::steady_clock::time_point time;

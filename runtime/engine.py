@@ -127,11 +127,14 @@ class Engine:
             if inbox:
                 return False
             loop = self._current_loop()
-            with self._failing_requests_on_error("a step"):
+            try:  # costs a step less than a `with`
                 self._take_arrivals_and_aborts(loop)
                 updates = loop.step()
                 if stopped_by_text := self._outputs.process(updates):
                     loop.finish(stopped_by_text)
+            except BaseException as error:
+                self._fail_requests("a step", error)
+                raise
             return True
 
     def warm_up(self) -> None:
@@ -207,7 +210,7 @@ class Engine:
         while self._arrivals:
             subscription = self._arrivals.popleft()
             self._outputs.add(subscription)
-            loop.scheduler.add(subscription.completion.sequence)
+            loop.add(subscription.completion.sequence)
         if aborted := {sequence for sequence in aborts if sequence in self._outputs.unfinished}:
             loop.finish(aborted)
             self._outputs.abort(aborted)
@@ -217,10 +220,13 @@ class Engine:
         try:
             yield
         except BaseException as error:
-            reason = f"{work} failed or was interrupted ({error!r})"
-            placement.fail_together(self._hosts, reason, error)
-            self._drop_loop(RuntimeError(f"{reason}; send the request again"))
+            self._fail_requests(work, error)
             raise
+
+    def _fail_requests(self, work: str, error: BaseException) -> None:
+        reason = f"{work} failed or was interrupted ({error!r})"
+        placement.fail_together(self._hosts, reason, error)
+        self._drop_loop(RuntimeError(f"{reason}; send the request again"))
 
     def _drop_loop(self, error: Exception) -> None:
         self._loop = None

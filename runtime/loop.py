@@ -20,6 +20,10 @@ class QueuedStep(NamedTuple):
     step: Step
     features: list[Feature]  # those that take part in it
 
+    @property
+    def is_for_nobody(self) -> bool:
+        return all(chunk.sequence.finished for chunk in self.step.plan.chunks)
+
 
 class Loop:
     """The host plans further steps while the devices run step N, unless a feature needs step N's tokens first."""
@@ -38,34 +42,24 @@ class Loop:
         self.queued: deque[QueuedStep] = deque()
         self._last_step_time = 0.0
 
+    def add(self, sequence: Sequence) -> None:
+        """It does not wait behind the steps that a lone sequence has queued ahead."""
+        self.scheduler.add(sequence)
+        while len(self.queued) > self.runner.steps_ahead and self.runner.withdraw(self.queued[-1].step):
+            [chunk] = self.queued.pop().step.plan.chunks
+            self.scheduler.unschedule(chunk)
+
     def step(self) -> list[SequenceUpdate]:
+        """Keep the devices supplied with steps, and take in the oldest."""
+        runner, queued = self.runner, self.queued
         updates = []
-
-        wishes_to_wait = [feature.waits_before_planning(self.scheduler.running) for feature in self.features]
-        drains_the_queue = any(wishes_to_wait)
-        if drains_the_queue:
-            updates += self._collect()
-        for feature in self.features:
-            feature.before_planning()
-        # With nothing queued, no sequence gains by resting while the others fill the pipeline's stages.
-        plan = self.scheduler.plan(pipelined=not drains_the_queue)
-        features = [feature for feature in self.features if feature.takes_part_in(plan)]
-        step = Step(plan, is_plain=not features)
-
-        for feature in features:
-            feature.before_forward(step)
-        self.runner.forward(step)
-        self.pace.step_was_queued()
-
-        if any(feature.waits_before_sampling(plan) for feature in features):
-            updates += self._collect()
-        for feature in features:
-            feature.before_sampling(step)
-        self.runner.sample(step)
-
-        self.queued.append(QueuedStep(step, features))
-        waits = any(feature.waits_after_sampling(plan) for feature in features)
-        return updates + self._collect(leave_queued=0 if waits else self.runner.steps_ahead(step))
+        if len(queued) <= runner.steps_ahead:
+            updates = self._queue_step()
+            while queued and not updates and runner.may_queue_behind(queued[-1].step, len(queued)):
+                updates = self._queue_step()
+        if len(queued) > runner.steps_ahead:
+            updates += self._collect_step(*queued.popleft())
+        return updates
 
     def finish(self, sequences: Set[Sequence]) -> None:
         """Free their slots and pages. What queued steps still compute for them is dropped."""
@@ -74,9 +68,8 @@ class Loop:
         self.scheduler.remove(sequences)
         for feature in self.features:
             feature.forget(sequences)
-        while self.queued and self.runner.withdraw(self.queued[-1].step):
+        while self.queued and self.queued[-1].is_for_nobody and self.runner.withdraw(self.queued[-1].step):
             self.queued.pop()
-            self.pace.step_was_withdrawn()
 
     def use_weights(self, model: Model) -> None:
         self.runner.worker.use_weights(model)
@@ -87,16 +80,47 @@ class Loop:
         for feature in self.features:
             feature.warm_up()
 
-    def _collect(self, leave_queued: int = 0) -> list[SequenceUpdate]:
-        """Wait for the oldest queued steps, and hand their tokens to their sequences."""
+    def _queue_step(self) -> list[SequenceUpdate]:
+        """Returns the updates of the steps that it had to wait for."""
         updates = []
-        while len(self.queued) > leave_queued:
+
+        wishes_to_wait = [feature.waits_before_planning(self.scheduler.running) for feature in self.features]
+        drains_the_queue = any(wishes_to_wait)
+        if drains_the_queue:
+            updates += self._collect_all()
+        for feature in self.features:
+            feature.before_planning()
+        # With nothing queued, no sequence gains by resting while the others fill the pipeline's stages.
+        plan = self.scheduler.plan(pipelined=not drains_the_queue)
+        features = [feature for feature in self.features if feature.takes_part_in(plan)]
+        step = Step(plan, is_plain=not features)
+
+        for feature in features:
+            feature.before_forward(step)
+        self.runner.forward(step)
+        step.queued_at = time.perf_counter()
+
+        if any(feature.waits_before_sampling(plan) for feature in features):
+            updates += self._collect_all()
+        for feature in features:
+            feature.before_sampling(step)
+        self.runner.sample(step)
+
+        self.queued.append(QueuedStep(step, features))
+        if any(feature.waits_after_sampling(plan) for feature in features) or self.runner.compiles_after(step):
+            updates += self._collect_all()
+        return updates
+
+    def _collect_all(self) -> list[SequenceUpdate]:
+        """Wait for the queued steps, and hand their tokens to their sequences."""
+        updates = []
+        while self.queued:
             updates += self._collect_step(*self.queued.popleft())
         return updates
 
     def _collect_step(self, step: Step, features: list[Feature]) -> list[SequenceUpdate]:
         sampled = self.runner.collect(step)
-        self.pace.step_was_collected(step.plan)
+        self.pace.step_was_collected(step.plan, step.queued_at)
         self._last_step_time = max(self._last_step_time, step.ended_at)
         updates = []
         for chunk in step.plan.chunks:

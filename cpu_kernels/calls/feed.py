@@ -17,17 +17,18 @@ Address = UInt32[Any, "2"]  # JAX has no 64-bit integers by default
 
 
 class FeedResult(NamedTuple):
-    values: Int32[np.ndarray, "*shape"]
+    values: bytes
     time: float  # at which the program left them, by `time.perf_counter`
 
 
 class Feed:
     """The host's side. Its address serves one call of one program, whose inputs and results have fixed shapes."""
 
-    def __init__(self, library: Library, result_shape: tuple[int, ...], urgent: Sequence[int] = ()) -> None:
+    def __init__(self, library: Library, result_bytes: int, urgent: Sequence[int] = ()) -> None:
+        """With no `urgent` numbers, every result wakes the host."""
         self._functions = _declared(library)
         self._pointer = self._functions.pallasite_new_feed(np.array(urgent, np.int32).tobytes(), len(urgent))
-        self._result_shape = result_shape
+        self._result = ctypes.create_string_buffer(result_bytes)
         # At exit, a thread may still be waiting on it.
         weakref.finalize(self, self._functions.pallasite_release_feed, self._pointer).atexit = False
 
@@ -45,9 +46,8 @@ class Feed:
 
     def take_result(self, milliseconds: int) -> FeedResult | None:
         """The oldest that has not been taken, unless it takes longer than that to come."""
-        values = np.empty(self._result_shape, np.int32)
-        age = self._functions.pallasite_take_result(self._pointer, values.ctypes.data, milliseconds)
-        return FeedResult(values, time.perf_counter() - age) if age >= 0 else None
+        age = self._functions.pallasite_take_result(self._pointer, self._result, milliseconds)
+        return FeedResult(self._result.raw, time.perf_counter() - age) if age >= 0 else None
 
 
 def exchange(

@@ -1,7 +1,7 @@
 """A lone sequence's steps on the CPU kernels, as one program that runs for as long as the host feeds it.
 
 Calling a step's two programs takes JAX over a millisecond, on a core that the kernels need. The host still plans each
-step. It may queue a few at a time, and then sleeps until the last of them begins or a token ends the sequence.
+step. It queues a few at a time, and then sleeps until the last of them begins or a token needs it.
 """
 
 from collections.abc import Callable, Set
@@ -18,7 +18,7 @@ from pallasite.cpu_kernels.library import Library
 from pallasite.model.ops.attention_types import KVPages
 from pallasite.runtime.execution.forward import Carry, ForwardResult, ForwardState
 from pallasite.runtime.execution.sample import SampleResult
-from pallasite.runtime.sampling.results import NOT_FINITE, NUM_COLUMNS
+from pallasite.runtime.sampling.results import NOT_FINITE, ROW
 from pallasite.runtime.sampling.rows import SamplerRows
 
 MIN_LAYERS = 12  # with fewer, a call has too few arrays to repay the compiling of one more program
@@ -26,12 +26,12 @@ MAX_STEPS = 32  # of one call, since other threads' JAX programs may have to wai
 PATIENCE_MILLISECONDS = 200  # between looks for Ctrl-C or a failed program; longer than the queued steps take
 
 # The weights push Python's code out of the caches, so a step costs the host several times less right after another.
-MAX_STEPS_AHEAD = 6
-MAX_BYTES_AHEAD = 1_500_000_000  # of weights to read, since a new request waits behind those steps
+MAX_STEPS_AT_ONCE = 6
+MAX_BYTES_AT_ONCE = 1_500_000_000  # of weights to read, since a new request may wait behind those steps
 
 
-def steps_ahead(weight_bytes: int) -> int:
-    return min(max(MAX_BYTES_AHEAD // weight_bytes, 1), MAX_STEPS_AHEAD)
+def steps_at_once(weight_bytes: int) -> int:
+    return min(max(MAX_BYTES_AT_ONCE // weight_bytes, 1), MAX_STEPS_AT_ONCE)
 
 
 class DecodeResult(NamedTuple):
@@ -71,15 +71,24 @@ class DecodePass:
 class DecodeCall:
     """The host's side of one call of that program."""
 
-    def __init__(self, library: Library, call: Callable[[Address], Bool[Array, ""]], stop_token_ids: Set[int]) -> None:
-        self._feed = Feed(library, (1, NUM_COLUMNS), urgent=[*stop_token_ids, NOT_FINITE])
+    def __init__(
+        self, library: Library, call: Callable[[Address], Bool[Array, ""]], urgent_token_ids: Set[int] | None
+    ) -> None:
+        """An urgent token wakes the host at once. None means that every token is urgent."""
+        urgent = [] if urgent_token_ids is None else [*urgent_token_ids, NOT_FINITE]
+        self._feed = Feed(library, ROW.size, urgent)
         self._goes_on = call(self._feed.address)
         self._num_steps = 1
 
+    @property
+    def has_room(self) -> bool:
+        return self._num_steps < MAX_STEPS
+
     def add_step(self, packed: Int[np.ndarray, "rows 2"]) -> bool:
         """Returns False if the step needs a new call."""
-        self._num_steps += 1
-        return self._num_steps <= MAX_STEPS and self._feed.offer(packed)
+        was_added = self.has_room and self._feed.offer(packed)
+        self._num_steps += was_added
+        return was_added
 
     def withdraw_last_step(self) -> bool:
         """Returns False if it has already begun."""

@@ -2,7 +2,7 @@
 
 import bisect
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from pallasite.model.ops.low_rank_types import NO_ADAPTER
-from pallasite.runtime.execution.decode import DecodeCall, steps_ahead
+from pallasite.runtime.execution.decode import DecodeCall, steps_at_once
 from pallasite.runtime.execution.program_keys import Decode
 from pallasite.runtime.execution.programs import Programs
 from pallasite.runtime.execution.sample import LogitsProcessor
@@ -21,7 +21,7 @@ from pallasite.runtime.execution.taps import Taps
 from pallasite.runtime.execution.worker import Worker
 from pallasite.runtime.sampling.results import SampledToken, read_results
 from pallasite.runtime.sampling.rows import SamplerLevel
-from pallasite.runtime.scheduling.plan import StepPlan
+from pallasite.runtime.scheduling.plan import Chunk, StepPlan
 from pallasite.sharding.hosts import Hosts
 
 # What the leader may tell the other hosts to do.
@@ -55,6 +55,7 @@ class Step:
     hidden_states: Float[Array, "kept tokens width"] | None = None
     results: list[QueuedResults] = field(default_factory=list)
     decode_call: DecodeCall | None = None  # which then has its one result
+    queued_at: float = 0.0
     ended_at: float = 0.0  # known once it has been collected, which may be a few steps later
 
 
@@ -67,9 +68,9 @@ class ModelRunner:
         self.name = name  # tells the other hosts which of their workers is meant
         self._hosts = hosts
         self._has_decode_program = hosts.alone and programs.decode_library is not None
-        self._usual_steps_ahead = max(len(programs.model.stages) - 1, 1)  # enough to keep every pipeline stage busy
+        self.steps_ahead = max(len(programs.model.stages) - 1, 1)  # enough to keep every pipeline stage busy
         # A snapshot of a recurrent state is kept only if the host knows its tokens by the next step.
-        self._decode_steps_ahead = 1 if programs.geometry.num_state_slots else steps_ahead(programs.model.weight_bytes)
+        self._steps_at_once = 1 if programs.geometry.num_state_slots else steps_at_once(programs.model.weight_bytes)
         self._adapter_slots = np.full(programs.capacity.num_slots, NO_ADAPTER, np.int32)  # as the devices have them
 
     def warm_up(self) -> None:
@@ -93,13 +94,20 @@ class ModelRunner:
     def token_bucket(self, plan: StepPlan) -> int:
         return _bucket_for(plan.num_tokens, self.programs.token_buckets)
 
-    def steps_ahead(self, step: Step) -> int:
-        """How many steps, up to this one, the host may leave queued while it plans the next."""
-        if not step.decode_call:
-            return 0 if self._compiles_after(step) else self._usual_steps_ahead
+    def may_queue_behind(self, step: Step, num_queued: int) -> bool:
+        """Whether to plan another step right after this one, while Python's code is still in the caches."""
+        if not step.decode_call or num_queued > self._steps_at_once:
+            return False
         sequence = step.plan.chunks[0].sequence
-        reads_each_token = sequence.is_streamed or sequence.params.stop
-        return 1 if reads_each_token else self._decode_steps_ahead
+        return step.decode_call.has_room and sequence.num_tokens < sequence.max_length
+
+    def compiles_after(self, step: Step) -> bool:
+        """Whether the next step is likely to compile `Decode`, for which this one's token should not wait."""
+        if step.decode_call or not self._has_decode_program or len(step.plan.chunks) != 1:
+            return False
+        sequence = step.plan.chunks[0].sequence
+        decodes_next = step.is_plain and sequence.is_decoding and sequence.num_tokens < sequence.max_length
+        return decodes_next and not self.worker.has_compiled(Decode())
 
     def forward(self, step: Step) -> None:
         """Queue the plan's tokens through the layers."""
@@ -115,7 +123,7 @@ class ModelRunner:
             return
         packed = pack_step(plan, self.token_bucket(plan), geometry)
         if step.is_plain and plan.num_tokens == plan.num_logits == 1 and self._has_decode_program:
-            step.decode_call = self.worker.decode(packed, plan.chunks[0].sequence.stop_token_ids)
+            step.decode_call = self.worker.decode(packed, _urgent_token_ids(plan.chunks[0]))
         elif step.taps is None:
             self._on_every_host(Worker.forward, packed)
         else:
@@ -145,24 +153,17 @@ class ModelRunner:
             return read_results(results)
         tokens = []
         for array, num_live_rows in step.results:
-            tokens += read_results(np.asarray(array)[:num_live_rows])
+            tokens += read_results(np.asarray(array)[:num_live_rows].tobytes())
         step.ended_at = time.perf_counter()
         return tokens
 
     def withdraw(self, step: Step) -> bool:
-        """Take back the last queued step, if its sequence has finished and it has not begun. Returns whether it did."""
+        """Take back the last queued step, if it has not begun. Returns whether it did."""
         if not step.decode_call:
             return False
         [chunk] = step.plan.chunks
         may_be_in_prefix_cache = chunk.positions.start < len(chunk.sequence.token_ids)
-        return chunk.sequence.finished and not may_be_in_prefix_cache and step.decode_call.withdraw_last_step()
-
-    def _compiles_after(self, step: Step) -> bool:
-        """Whether the next step is likely to compile `Decode`, for which this one's token should not wait."""
-        if not self._has_decode_program or self.worker.has_compiled(Decode()) or len(step.plan.chunks) != 1:
-            return False
-        sequence = step.plan.chunks[0].sequence
-        return step.is_plain and sequence.is_decoding and sequence.num_tokens < sequence.max_length
+        return not may_be_in_prefix_cache and step.decode_call.withdraw_last_step()
 
     def _place_adapters(self, plan: StepPlan) -> None:
         for slot, adapter in plan.adapter_loads:
@@ -197,6 +198,12 @@ def follow(hosts: Hosts, runners: Sequence[ModelRunner]) -> None:
     calls = {call.__name__: call for call in SHARED_CALLS}
     for (runner_name, call_name, keywords), arrays in hosts.orders():
         calls[call_name](workers[runner_name], *arrays, **keywords)
+
+
+def _urgent_token_ids(chunk: Chunk) -> Set[int] | None:
+    """Those that the host must see at once, or None for all."""
+    sequence = chunk.sequence
+    return None if sequence.is_streamed or sequence.params.stop else sequence.stop_token_ids
 
 
 def _bucket_for(count: int, buckets: list[int]) -> int:

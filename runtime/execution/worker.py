@@ -156,12 +156,12 @@ class Worker:
         sampled.results.copy_to_host_async()
         return sampled.results
 
-    def decode(self, packed: Int[np.ndarray, "rows 2"], stop_token_ids: Set[int]) -> DecodeCall:
+    def decode(self, packed: Int[np.ndarray, "rows 2"], urgent_token_ids: Set[int] | None) -> DecodeCall:
         """`forward` and `sample` for one token. The step joins the program of the step before, if that still runs."""
         if self._decoding is None or not self._decoding.add_step(packed):
             assert self.programs.decode_library
             call = functools.partial(self._call_decode, packed)
-            self._decoding = DecodeCall(self.programs.decode_library, call, stop_token_ids)
+            self._decoding = DecodeCall(self.programs.decode_library, call, urgent_token_ids)
         return self._decoding
 
     def _call_decode(self, packed: np.ndarray, feed: Address) -> Bool[Array, ""]:

@@ -1,18 +1,19 @@
 """The sampler's result: packed on the device into one integer array, so that it takes one transfer, and read here."""
 
+import struct
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from pallasite.runtime.config.sampling_params import MAX_LOGPROBS
 
-TOKEN, RANK, LOGPROB = range(3)  # columns; logprobs are there as the bits of their floats
-TOP_LOGPROBS = slice(3, 3 + MAX_LOGPROBS)
-TOP_IDS = slice(TOP_LOGPROBS.stop, TOP_LOGPROBS.stop + MAX_LOGPROBS)
-NUM_COLUMNS = TOP_IDS.stop
+# A row has the token, its rank, its logprob, the likeliest tokens' logprobs and their ids. Floats are there as bits.
+ROW = struct.Struct(f"iif{MAX_LOGPROBS}f{MAX_LOGPROBS}i")
+TOKEN_AND_RANK = struct.Struct("ii")
+NUM_COLUMNS = ROW.size // 4
+TOKEN = 0  # its column
 NOT_FINITE = -1  # in place of a token
 
 
@@ -48,13 +49,15 @@ def pack_results(
     return jnp.concatenate([jnp.where(is_finite, tokens, NOT_FINITE)[:, None], logprobs], axis=1)
 
 
-def read_results(results: Int[np.ndarray, "rows columns"]) -> list[SampledToken]:
-    floats = results.view(np.float32)
+def read_results(rows: bytes) -> list[SampledToken]:
+    """Without NumPy, whose code a step's weights have pushed out of the caches."""
     tokens = []
-    for row, (token, rank) in enumerate(results[:, :LOGPROB].tolist()):
+    for start in range(0, len(rows), ROW.size):
+        token, rank = TOKEN_AND_RANK.unpack_from(rows, start)
         if rank:
-            top = zip(results[row, TOP_IDS].tolist(), floats[row, TOP_LOGPROBS].tolist(), strict=True)
-            tokens.append(SampledToken(token, rank, float(floats[row, LOGPROB]), tuple(top)))
+            _, _, logprob, *likeliest = ROW.unpack_from(rows, start)
+            top = zip(likeliest[MAX_LOGPROBS:], likeliest[:MAX_LOGPROBS], strict=True)
+            tokens.append(SampledToken(token, rank, logprob, tuple(top)))
         else:
             tokens.append(SampledToken(token))
     return tokens

@@ -59,7 +59,6 @@ class Pace:
         self.step_sizes = step_sizes
         self._clock = clock
         self._rates: deque[float] = deque(maxlen=NUM_RATES)
-        self._queued_at: deque[float] = deque()
         self._last_result_at = -math.inf
         self._untimed: list[StepPlan] = []
         self._untimed_since = 0.0
@@ -69,16 +68,13 @@ class Pace:
         """Nothing, until a step has been timed."""
         return STEP_SECONDS * statistics.median_low(self._rates) if self._rates else 0
 
-    def step_was_queued(self) -> None:
-        self._queued_at.append(self._clock())
-
-    def step_was_withdrawn(self) -> None:
-        self._queued_at.pop()
-
-    def step_was_collected(self, plan: StepPlan) -> None:
+    def step_was_collected(self, plan: StepPlan, queued_at: float) -> None:
         """The host does not wait for a step that has no logits, so that one is timed together with the next."""
-        queued_at = self._queued_at.popleft()
         if not plan.chunks:
+            return
+        only_decodes = plan.num_tokens == plan.num_logits == len(plan.chunks)
+        if only_decodes and not self._untimed:
+            self._last_result_at = self._clock()
             return
         if not self._untimed:
             self._untimed_since = max(queued_at, self._last_result_at)

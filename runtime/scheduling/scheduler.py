@@ -11,7 +11,7 @@ from pallasite.runtime.cache.manager import CacheManager
 from pallasite.runtime.cache.scores import ScoreCache
 from pallasite.runtime.scheduling.adapter_slots import AdapterSlots
 from pallasite.runtime.scheduling.pace import Budget, Pace
-from pallasite.runtime.scheduling.plan import StepPlan
+from pallasite.runtime.scheduling.plan import Chunk, StepPlan
 from pallasite.runtime.scheduling.sequence import Sequence
 
 
@@ -73,6 +73,11 @@ class Scheduler:
             self.cache.truncate(sequence, num_valid_tokens)
         if self.cache.states and sequence.states and not self.cache.states.truncate(sequence):
             self._preempt(sequence)  # it resumes from a snapshot
+
+    def unschedule(self, chunk: Chunk) -> None:
+        """The newest chunk of a decoding sequence will not run after all."""
+        chunk.sequence.next_logits_position = chunk.positions.start
+        self.cache.truncate(chunk.sequence, chunk.positions.start)
 
     def reset_cache(self) -> None:
         """After the weights change, no page is right: running sequences compute their tokens again."""

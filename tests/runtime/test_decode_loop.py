@@ -1,6 +1,9 @@
 """A lone sequence's steps run in one program that the host feeds, and give the bits of the two usual programs."""
 
+import contextlib
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest import mock
 
@@ -10,6 +13,7 @@ import numpy as np
 import pytest
 from fixtures import cases
 from jax import lax
+from jax.experimental import io_callback
 from tiny import random_prompt
 
 from pallasite import LLM, SamplingParams
@@ -21,6 +25,7 @@ from pallasite.runtime.execution.program_keys import Decode
 
 SIZES = {"max_num_batched_tokens": 64, "max_num_seqs": 64}  # those of `llm`, whose programs are then in the cache
 SAMPLED = SamplingParams(max_tokens=70, seed=1, ignore_eos=True, logprobs=2, top_p=0.9, frequency_penalty=0.5)
+LETTERS = replace(SAMPLED, logit_bias=dict.fromkeys(b"abcdefghijklmnop", 60.0))
 
 
 def slow_exchange(library, address, result, input_shape):
@@ -56,6 +61,19 @@ def outputs(llm, prompts, params=SAMPLED):
     return [result.outputs for result in llm.generate(prompts, params, use_tqdm=False)]
 
 
+@contextlib.contextmanager
+def withdrawals_of(llm):
+    """Whether each try to take back a step succeeded."""
+    runner, outcomes = engine_of(llm)._current_loop().runner, []
+
+    def withdraw(step):
+        outcomes.append(type(runner).withdraw(runner, step))
+        return outcomes[-1]
+
+    with mock.patch.object(runner, "withdraw", withdraw):
+        yield outcomes
+
+
 def test_steps_share_calls_and_no_bit_changes(llm, looping, calls):
     expected = outputs(llm, random_prompt(4))
     assert calls.call_count == 0
@@ -85,35 +103,52 @@ def test_a_mask_takes_the_usual_programs(llm, looping, calls):
 
 
 @pytest.mark.parametrize(
-    ("settings", "streamed", "steps_ahead"),
-    [({}, False, decode.MAX_STEPS_AHEAD), ({}, True, 1), ({"stop": ["never said"]}, False, 1)],
+    ("settings", "streamed", "wakes_for_each"), [({}, False, False), ({}, True, True), ({"stop": ["?!"]}, False, True)]
 )
-def test_the_host_runs_further_ahead_only_if_nobody_reads_each_token(looping, settings, streamed, steps_ahead):
-    engine = engine_of(looping)
+def test_steps_are_queued_a_few_at_once_and_collected_singly(looping, calls, settings, streamed, wakes_for_each):
+    engine, queue_lengths = engine_of(looping), []
     with Driver(engine) as driver:
         driver.add([engine.make_request(random_prompt(4), replace(SAMPLED, **settings))], streamed)
-        for _ in range(10):
-            driver.step()
-        assert len(engine._current_loop().queued) == steps_ahead
+        for updates in driver.steps():
+            assert sum(update.num_new_tokens for update in updates) <= 1
+            queue_lengths.append(len(engine._current_loop().queued))
+    assert max(queue_lengths) == decode.MAX_STEPS_AT_ONCE
+    assert queue_lengths.count(1) > 5
+    assert {not call.args[2] for call in calls.call_args_list} == {wakes_for_each}
 
 
-def test_one_step_ahead_a_stop_wastes_one_step(llm, looping):
-    [[whole]] = outputs(llm, random_prompt(4))
-    stopping = replace(SAMPLED, stop_token_ids=[whole.token_ids[9]], stop=["never said"])
-    with mock.patch.object(worker_of(looping), "decode", wraps=worker_of(looping).decode) as steps:
-        [[stopped]] = outputs(looping, random_prompt(4), stopping)
-    assert [[stopped]] == outputs(llm, random_prompt(4), stopping)
-    assert steps.call_count == len(stopped.token_ids)  # the first token came with the prompt
+def test_a_stop_string_takes_back_the_steps_past_it(llm, looping):
+    [[whole]] = outputs(llm, random_prompt(4), LETTERS)
+    with withdrawals_of(looping) as withdrawals:
+        for end in range(8, 14):
+            stopping = replace(LETTERS, stop=[whole.text[end - 4 : end]])
+            assert outputs(looping, random_prompt(4), stopping) == outputs(llm, random_prompt(4), stopping)
+    assert any(withdrawals)
 
 
-def test_a_large_model_queues_no_more_than_one_step():
-    assert [decode.steps_ahead(megabytes * 10**6) for megabytes in (100, 700, 3000)] == [6, 2, 1]
+def test_a_new_request_goes_before_the_queued_steps_and_changes_no_bit(llm, looping):
+    engine, brief = engine_of(looping), replace(SAMPLED, max_tokens=2)
+    prompt = random_prompt(engine.model.ops.page_size - 6)  # so that some steps give back a new page
+    with withdrawals_of(looping) as withdrawals:
+        for num_steps in range(2, 10):
+            lone, driver = engine.make_request(prompt, SAMPLED), Driver(engine)
+            driver.add([lone], streamed=True)
+            for _ in range(num_steps):
+                driver.step()
+            driver.add([engine.make_request(random_prompt(3), brief)])
+            list(driver.steps())
+            assert [lone.output().outputs] == outputs(llm, prompt)
+            assert engine.stats.kv_cache_usage == 0
+    assert any(withdrawals)  # nothing else takes steps back here, since none is queued past the last token
+
+
+def test_a_large_model_queues_one_step_at_a_time():
+    assert [decode.steps_at_once(megabytes * 10**6) for megabytes in (100, 700, 3000)] == [6, 2, 1]
 
 
 def test_steps_past_a_stop_are_taken_back_and_leave_the_prefix_cache_right(llm, looping):
     page_size, brief = engine_of(looping).model.ops.page_size, replace(SAMPLED, max_tokens=2)
-    pace = engine_of(looping)._current_loop().pace
-    with mock.patch.object(pace, "step_was_withdrawn", wraps=pace.step_was_withdrawn) as withdrawals:
+    with withdrawals_of(looping) as withdrawals:
         for length in range(2 * page_size - 6, 2 * page_size + 2):  # of the whole text, around the end of a page
             prompt = random_prompt(page_size, seed=length)
             [[unstopped]] = outputs(llm, prompt)
@@ -122,7 +157,7 @@ def test_steps_past_a_stop_are_taken_back_and_leave_the_prefix_cache_right(llm, 
             assert [[stopped]] == outputs(llm, prompt, stopping)
             next_turn = {"prompt_token_ids": [*prompt["prompt_token_ids"], *unstopped.token_ids]}
             assert outputs(looping, next_turn, brief) == outputs(llm, next_turn, brief)
-    assert withdrawals.called
+    assert any(withdrawals)
 
 
 def test_a_first_token_does_not_wait_for_the_program_to_compile(looping, calls):
@@ -142,7 +177,7 @@ def test_a_feed_keeps_its_order_and_ends_with_its_program(llm):
     def double_each(address, first):
         return lax.while_loop(lambda c: c[0], lambda c: exchange(library, address, 2 * c[1], (2,)), (True, first))
 
-    feed, inputs = Feed(library, (2,)), np.arange(8, dtype=np.int32).reshape(4, 2)
+    feed, inputs = Feed(library, result_bytes=8), np.arange(8, dtype=np.int32).reshape(4, 2)
     assert all(map(feed.offer, inputs[1:])) and feed.take_result(0) is None
     assert feed.offer(inputs[0]) and feed.withdraw_last()
     jax.block_until_ready(double_each(feed.address, inputs[0]))
@@ -150,9 +185,31 @@ def test_a_feed_keeps_its_order_and_ends_with_its_program(llm):
     ended_at = time.perf_counter()
     time.sleep(0.01)
     results = [feed.take_result(0) for _ in inputs]
-    np.testing.assert_array_equal([result.values for result in results], 2 * inputs)
+    assert [result.values for result in results] == [row.tobytes() for row in 2 * inputs]
     assert min(result.time for result in results) < ended_at  # when it was left, and not when it was taken
     assert feed.take_result(0) is None
+
+
+@pytest.mark.parametrize("urgent", [[], [3, 7]])
+def test_an_urgent_result_wakes_the_host_though_inputs_are_left(llm, urgent):
+    library, seven, host_woke = engine_of(llm).model.ops.library, np.int32([7]), threading.Event()
+    feed, waits = Feed(library, result_bytes=4, urgent=urgent), []
+
+    def go_on_once_the_host_has_woken(value):
+        waits.append(host_woke.wait(timeout=20))
+        return value
+
+    def step(carried):
+        goes_on, value = exchange(library, feed.address, carried[1], (1,))
+        return goes_on, io_callback(go_on_once_the_host_has_woken, seven, value)
+
+    program = jax.jit(lambda: lax.while_loop(lambda carried: carried[0], step, (True, seven))).lower().compile()
+    assert feed.offer(seven) and feed.offer(seven)
+    with ThreadPoolExecutor(1) as host:
+        host.submit(feed.take_result, 60_000).add_done_callback(lambda _: host_woke.set())
+        time.sleep(0.05)  # so that it sleeps before the result comes
+        jax.block_until_ready(program())
+    assert waits == [True] * 3
 
 
 def test_the_host_does_not_wait_forever_for_a_program_that_has_ended(llm):

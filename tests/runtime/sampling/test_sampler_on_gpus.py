@@ -84,9 +84,9 @@ def test_masks_biases_penalties_and_logprobs_come_out_as_in_the_general_sampler(
     batch = sampler.SamplerInput(logits, slots, positions, np.ones(len(params), bool), masks)
     token_ids = rng.integers(0, SAMPLABLE, (len(params), length))
 
-    got = read_results(np.asarray(unbranched(batch, rows, token_ids, SAMPLABLE, level)))
+    got = read_results(np.asarray(unbranched(batch, rows, token_ids, SAMPLABLE, level)).tobytes())
 
-    expected = read_results(np.asarray(general(batch, rows, token_ids, SAMPLABLE)))
+    expected = read_results(np.asarray(general(batch, rows, token_ids, SAMPLABLE)).tobytes())
     for own, wanted, position, token in zip(params, expected, positions, got, strict=True):
         assert token.id == wanted.id
         assert bool(token.rank) == (position < 9 or own.logprobs is not None)

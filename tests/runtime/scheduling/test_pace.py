@@ -48,15 +48,14 @@ class Machine:
         padded = next(size for size in self.step_sizes if size >= plan.num_tokens)
         attention = sum(sum(chunk.positions) for chunk in plan.chunks) / 5000
         self.busy_until = max(self.busy_until, self.now) + (5 + padded + attention) * self.seconds_per_token
-        self.pace.step_was_queued()
-        self.queued.append((plan, self.busy_until))
+        self.queued.append((plan, self.now, self.busy_until))
         if len(self.queued) > 1:
             self.collect(*self.queued.pop(0))
 
-    def collect(self, plan, done_at):
+    def collect(self, plan, queued_at, done_at):
         if plan.num_logits:
             self.now = max(self.now, done_at)
-        self.pace.step_was_collected(plan)
+        self.pace.step_was_collected(plan, queued_at)
         for chunk in plan.chunks:
             self.chunks[chunk.sequence].append(len(chunk.positions))
             if chunk.logits_positions:
