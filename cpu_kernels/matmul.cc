@@ -12,6 +12,7 @@ void matmul(const float* x, int64_t rows, const PackedMatrix& weights, const Res
     case WeightFormat::kBfloat16:
     case WeightFormat::kFloat16:
     case WeightFormat::kFp8:
+    case WeightFormat::kScaledFp8:
       return matmul_floats(x, rows, weights, results);
     case WeightFormat::kInt8:
     case WeightFormat::kInt4:
@@ -19,9 +20,8 @@ void matmul(const float* x, int64_t rows, const PackedMatrix& weights, const Res
     case WeightFormat::kScaledIntegers:
     case WeightFormat::kScaledIntegerLevels:
       return matmul_scaled_integers(x, rows, weights, results);
-    case WeightFormat::kScaledFp8:
     case WeightFormat::kScaledFloatLevels:
-      return matmul_scaled_floats(x, rows, weights, results);
+      return matmul_float_levels(x, rows, weights, results);
   }
 }
 

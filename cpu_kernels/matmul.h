@@ -64,6 +64,7 @@ struct PackedMatrix {
   const float* levels;    // of the sixteen codes, in the formats that have a table
   bool may_round_inputs;  // to 16 bits, for bfloat16 and fp8 weights, where the processor multiplies those faster
 
+  bool is_fp8() const { return format == WeightFormat::kFp8 || format == WeightFormat::kScaledFp8; }
   const Directory& directory() const { return Directory::of(panels); }
   const char* panel(int64_t index) const {
     return panels + (format == WeightFormat::kBfloat16 ? directory().starts()[index] : index * panel_bytes);

@@ -133,6 +133,7 @@ Matmul on_tiles(const PackedMatrix& weights, int64_t rows) {
 }
 
 inline Matmul bfloat16_matmul(const PackedMatrix& weights, int64_t rows) {
+  if (weights.format == WeightFormat::kScaledFp8) return nullptr;  // its scales would take the sums out of the tiles
   return weights.may_round_inputs ? on_tiles<1>(weights, rows) : on_tiles<2>(weights, rows);
 }
 
@@ -153,7 +154,9 @@ struct Bfloat16Products {
 inline Matmul bfloat16_matmul(const PackedMatrix& weights, int64_t rows) {
   if (!weights.may_round_inputs) return nullptr;
   if (weights.format == WeightFormat::kBfloat16) return for_bfloat16_weights<Bfloat16Products>(weights, rows);
-  return unpacking_matmul<Bfloat16Products, Fp8Unpacker>(rows);
+  if (weights.format == WeightFormat::kFp8) return unpacking_matmul<Bfloat16Products, Fp8Unpacker>(rows);
+  if (rows <= kTileRows) return matmul_with<ScaledTileKernel<Bfloat16Products, UnpackedGroups<Fp8Unpacker>>>;
+  return matmul_with<OnUnpackedPanels<ScaledTileKernel<Bfloat16Products, StoredPairs>, Fp8Unpacker>>;
 }
 
 #endif

@@ -12,7 +12,6 @@
 
 namespace pallasite {
 
-using fixed_point::kBlock;
 constexpr int kPairsInOctet = fixed_point::Octet::kInputs / 2, kOctetsInGroup = kGroup / fixed_point::Octet::kInputs;
 
 INLINE Ints add_dot_i16(Ints sum, Ints w, Ints x) {
@@ -29,19 +28,19 @@ INLINE Ints repeated_table(const int8_t (&table)[16]) {
 
 // Rounding moves each of a block's numbers by half a step at most.
 constexpr int kLengthOfRounding = 8;
-static_assert(4 * kLengthOfRounding * kLengthOfRounding == kBlock);
+static_assert(4 * kLengthOfRounding * kLengthOfRounding == fixed_point::kBlock);
 
-template <int LongestWeights>
+template <int Inputs, int LongestWeights>
 struct alignas(sizeof(Ints)) FixedPointInputs {
   static constexpr float kLength = 0.999f * INT32_MAX / (LongestWeights + kLengthOfRounding) - kLengthOfRounding;
   static_assert(kLength < INT16_MAX);
 
-  int32_t pairs[kBlock / 2];
+  int32_t pairs[Inputs / 2];
   float scale;
   int32_t octets;
 
   INLINE void fill(const float* x, int64_t count) {
-    count = std::min<int64_t>(count, kBlock);
+    count = std::min<int64_t>(count, Inputs);
     octets = round_up(count, kGroup) / fixed_point::Octet::kInputs;
     // Squares are taken of the inputs over their largest, so that none overflows.
     const float largest = std::max(largest_magnitude(x, count), 0x1p-100f), shrink = 1 / largest;
@@ -64,12 +63,12 @@ struct alignas(sizeof(Ints)) FixedPointInputs {
 // gives one side's outputs out of the two sums of such vectors.
 class Bfloat16Block {
  public:
-  static constexpr int kLongest = fixed_point::kLongestBlock;
+  static constexpr int kInputs = fixed_point::kBlock, kLongest = fixed_point::kLongestBlock;
 
   INLINE Bfloat16Block(const Panel& panel, int64_t blocks, int64_t block)
       : steps_(reinterpret_cast<const E8m0*>(panel.codes) + block * kPanel),
         octets_(reinterpret_cast<const Octet*>(panel.codes + fixed_point::octets_at(blocks)) +
-                block * kBlock / Octet::kInputs * 2) {}
+                block * kInputs / Octet::kInputs * 2) {}
 
   INLINE Floats steps(int side) const { return load(steps_ + side * kLanes); }
   static INLINE Ints in_order(const Ints (&sums)[2], int side) { return sums[side]; }
@@ -98,12 +97,15 @@ class Bfloat16Block {
 // the largest code's 448. Smaller codes are rounded to steps of 1/32, which would ruin a row that has no large ones.
 class Fp8Block {
  public:
+  static constexpr int kInputs = fixed_point::kBlock;
   static constexpr int kStepsInOne = 32, kLongest = 480 * kStepsInOne * 2 * kLengthOfRounding;
 
   // Packing leaves the answer behind the scales.
-  static bool suits(const PackedMatrix& weights) { return weights.panel(0)[kPanel * sizeof(float)]; }
+  static bool suits(const PackedMatrix& weights) {
+    return weights.panel(0)[divide_up(weights.inputs, weights.scheme.group_size) * kPanel * sizeof(float)];
+  }
 
-  INLINE Fp8Block(const Panel& panel, int64_t, int64_t block) : codes_(panel.codes + block * kBlock * kPanel) {}
+  INLINE Fp8Block(const Panel& panel, int64_t, int64_t block) : Fp8Block(panel.codes + block * kInputs * kPanel) {}
 
   INLINE Floats steps(int) const { return splat(1 / (kStepsInOne * kFp8Scale)); }  // like load(Fp8*)
 
@@ -131,13 +133,32 @@ class Fp8Block {
     }
   }
 
+ protected:
+  INLINE explicit Fp8Block(const char* codes) : codes_(codes) {}
+
  private:
   const char* codes_;
 };
 
+// The same with a float32 scale for each block. Nearly every file that has such scales has one for 128 inputs.
+class ScaledFp8Block : public Fp8Block {
+ public:
+  static constexpr int kInputs = 128;
+
+  INLINE ScaledFp8Block(const Panel& panel, int64_t, int64_t block)
+      : Fp8Block(panel.codes + block * kInputs * kPanel),
+        scales_(reinterpret_cast<const float*>(panel.scales) + block * kPanel) {}
+
+  INLINE Floats steps(int side) const { return Fp8Block::steps(side) * load(scales_ + side * kLanes); }
+
+ private:
+  const float* scales_;
+};
+
 template <class Block>
 struct FixedPointKernel : PanelKernel {
-  using Group = FixedPointInputs<Block::kLongest>;
+  static constexpr int kBlock = Block::kInputs;
+  using Group = FixedPointInputs<kBlock, Block::kLongest>;
   static constexpr int kRows = 22 * kTileRows, kMostRowsUnbuffered = 4;
 
   static int64_t groups_in(int64_t inputs) { return divide_up(inputs, kBlock); }
@@ -233,8 +254,12 @@ struct FixedPointKernel : PanelKernel {
 };
 
 inline Matmul fixed_point_matmul(const PackedMatrix& weights) {
-  if (weights.format == WeightFormat::kFp8)
-    return weights.may_round_inputs && Fp8Block::suits(weights) ? matmul_with<FixedPointKernel<Fp8Block>> : nullptr;
+  if (weights.is_fp8()) {
+    if (!weights.may_round_inputs || !Fp8Block::suits(weights)) return nullptr;
+    if (weights.format == WeightFormat::kFp8) return matmul_with<FixedPointKernel<Fp8Block>>;
+    const bool has_usual_groups = weights.scheme.group_size == ScaledFp8Block::kInputs;
+    return has_usual_groups ? matmul_with<FixedPointKernel<ScaledFp8Block>> : nullptr;
+  }
   const bool is_fixed_point = weights.directory().layout == Bfloat16Layout::kFixedPoint;
   return is_fixed_point ? matmul_with<FixedPointKernel<Bfloat16Block>> : nullptr;
 }

@@ -1,4 +1,4 @@
-// Products with float weights. On vectors, each output is one chain of multiply-adds over the inputs, in order.
+// Products with float weights. On vectors, an output adds its products in the order of the inputs.
 #include "matmul_groups.h"
 
 #if defined(PALLASITE_BF16)
@@ -53,11 +53,10 @@ struct FloatProducts {
 
 template <class Word, int InputsInWord = 1>
 using StoredWords = StoredGroups<Word, kGroup / InputsInWord * kPanel>;
-template <class Word, int InputsInWord = 1>
-using FloatKernel = TileKernel<FloatProducts<Word, InputsInWord>, StoredWords<Word, InputsInWord>>;
 
 // Turning a code into a half costs more than multiplying by it, so several tiles share that work.
-struct WidenedFp8Kernel : FloatKernel<Half> {
+template <class KernelOfHalves>
+struct OnWidenedFp8 : KernelOfHalves {
   static constexpr bool kUnpacks = true;
 
   NOINLINE static Panel open(Panel panel, int64_t groups, int, Prefetcher& prefetcher) {
@@ -75,8 +74,15 @@ struct WidenedFp8Kernel : FloatKernel<Half> {
   }
 };
 
+template <template <class, class> class Kernel>
+Matmul fp8_matmul(int64_t rows) {
+  if (rows > kTileRows) return matmul_with<OnWidenedFp8<Kernel<FloatProducts<Half>, StoredWords<Half>>>>;
+  return matmul_with<Kernel<FloatProducts<Fp8Pair, 2>, StoredWords<Fp8Pair, 2>>>;
+}
+
 Matmul float_matmul(const PackedMatrix& weights, int64_t rows) {
-  if (weights.format == WeightFormat::kFloat32) return matmul_with<FloatKernel<float>>;
+  if (weights.format == WeightFormat::kFloat32)
+    return matmul_with<TileKernel<FloatProducts<float>, StoredWords<float>>>;
   if (weights.format == WeightFormat::kFloat16) return stored_matmul<FloatProducts<Half>, StoredWords<Half>>(rows);
 #if defined(PALLASITE_BF16)
   if (const Matmul in_bfloat16 = bfloat16_matmul(weights, rows)) return in_bfloat16;
@@ -85,7 +91,7 @@ Matmul float_matmul(const PackedMatrix& weights, int64_t rows) {
 #endif
   if (weights.format == WeightFormat::kBfloat16)
     return for_bfloat16_weights<FloatProducts<Bfloat16Pair, 2>>(weights, rows);
-  return rows > kTileRows ? matmul_with<WidenedFp8Kernel> : matmul_with<FloatKernel<Fp8Pair, 2>>;
+  return weights.format == WeightFormat::kFp8 ? fp8_matmul<TileKernel>(rows) : fp8_matmul<ScaledTileKernel>(rows);
 }
 
 }  // namespace

@@ -121,6 +121,41 @@ struct TileKernel : PanelKernel {
   }
 };
 
+// The same for weights with a float32 scale for every few groups, whose sums then leave the registers to be scaled.
+template <class Products, class Groups>
+struct ScaledTileKernel : PanelKernel {
+  using Group = typename Products::Group;
+  static constexpr int kRows = kTileRows;
+
+  template <int Rows>
+  NOINLINE static void multiply_rows(const Group* x, int64_t groups, const Panel& panel, Prefetcher& shared,
+                                     float* sums) {
+    const int64_t groups_per_scale = panel.scheme->group_size / kGroup;
+    const float* scales = reinterpret_cast<const float*>(panel.scales);
+    Prefetcher prefetcher = shared;
+    Groups weights(panel, groups);
+    for (int64_t left = groups; left > 0; left -= groups_per_scale, scales += kPanel) {
+      Tile<Rows> tile;
+      for (const Group* end = x + std::min(left, groups_per_scale) * Rows; x < end; x += Rows) {
+        prefetcher.advance<Rows>();
+        Products::add(tile, x, weights.next());
+      }
+      UNROLLED_FOR (int row = 0; row < Rows; row++) {
+        UNROLLED_FOR (int side = 0; side < 2; side++) {
+          float* sum = sums + row * kPanel + side * kLanes;
+          write(sum, fma(tile.sums[row][side], load(scales + side * kLanes), load(sum)));
+        }
+      }
+    }
+    shared = prefetcher;
+  }
+
+  static void multiply(const Group* x, int rows, int64_t groups, Panel panel, Prefetcher& prefetcher, float* sums) {
+    std::fill_n(sums, rows * kPanel, 0.f);
+    with_rows(rows, [&](auto count) { multiply_rows<decltype(count)::value>(x, groups, panel, prefetcher, sums); });
+  }
+};
+
 template <class Products, class Groups>
 Matmul stored_matmul(int64_t rows) {
   using OnePass = OnePassKernel<Products, Groups>;

@@ -132,6 +132,6 @@ using Matmul = void (*)(const float*, int64_t, const PackedMatrix&, const Result
 void matmul_floats(const float* x, int64_t rows, const PackedMatrix& weights, const Results& results);
 void matmul_integers(const float* x, int64_t rows, const PackedMatrix& weights, const Results& results);
 void matmul_scaled_integers(const float* x, int64_t rows, const PackedMatrix& weights, const Results& results);
-void matmul_scaled_floats(const float* x, int64_t rows, const PackedMatrix& weights, const Results& results);
+void matmul_float_levels(const float* x, int64_t rows, const PackedMatrix& weights, const Results& results);
 
 }  // namespace pallasite

@@ -16,7 +16,7 @@ PanelOutputs::PanelOutputs(const PackedMatrix& weights, const Results& results, 
   const float* row_scales = reinterpret_cast<const float*>(weights.panel(panel));
   for (int side = 0, at = 0; side < 2; side++, at += kLanes) {
     scales_[side] = has_row_scales ? load(row_scales + at) : splat(1.f);
-    if (weights.format == WeightFormat::kFp8) scales_[side] *= kFp8Scale;
+    if (weights.is_fp8()) scales_[side] *= kFp8Scale;
     shifts_[side] = results.bias ? load_first(results.bias + first + at, count_ - at) : Floats{};
   }
 }

@@ -232,25 +232,12 @@ Matmul integer_matmul(WeightFormat format, const Scheme& scheme) {
 
 // ---- Float products, for levels that are no small integers. Each output is one chain of multiply-adds.
 
-struct Fp8Codes {
-  static constexpr float kUnit = kFp8Scale;
+INLINE Floats level_of(const Panel& panel, int64_t group, int input, int side) {
+  const Ints word = read<Ints>(panel.codes + ((group * 4 + input / 4 % 4) * 2 + side) * sizeof(Ints));
+  return look_up_floats(panel.levels, word >> (input % 4 * 8 + input / 16 * 4));
+}
 
-  static INLINE Floats level(const Panel& panel, int64_t group, int input, int side) {
-    return load(reinterpret_cast<const Fp8*>(panel.codes) + (group * kGroup + input) * kPanel + side * kLanes);
-  }
-};
-
-struct FloatLevels {
-  static constexpr float kUnit = 1;
-
-  static INLINE Floats level(const Panel& panel, int64_t group, int input, int side) {
-    const Ints word = read<Ints>(panel.codes + ((group * 4 + input / 4 % 4) * 2 + side) * sizeof(Ints));
-    return look_up_floats(panel.levels, word >> (input % 4 * 8 + input / 16 * 4));
-  }
-};
-
-template <class Codes>
-struct FloatKernel : PanelKernel {
+struct FloatLevelsKernel : PanelKernel {
   using Group = FloatGroup;
   static constexpr int kRows = kTileRows;
 
@@ -264,11 +251,11 @@ struct FloatKernel : PanelKernel {
       stretch.read(panel, first * kGroup, count, kGroup);
       for (int slot = 0; slot < count; slot++, x += Rows) {
         prefetcher.advance();
-        const Floats left = stretch.scales[slot][0] * Codes::kUnit, right = stretch.scales[slot][1] * Codes::kUnit;
+        const Floats left = stretch.scales[slot][0], right = stretch.scales[slot][1];
         for (int quad = 0; quad < kGroup; quad += 4) {
           UNROLLED_FOR (int input = quad; input < quad + 4; input++) {
-            tile.add(x->values + input, kGroup, Codes::level(panel, first + slot, input, 0) * left,
-                     Codes::level(panel, first + slot, input, 1) * right);
+            tile.add(x->values + input, kGroup, level_of(panel, first + slot, input, 0) * left,
+                     level_of(panel, first + slot, input, 1) * right);
           }
         }
       }
@@ -287,9 +274,8 @@ void matmul_scaled_integers(const float* x, int64_t rows, const PackedMatrix& we
   integer_matmul(weights.format, weights.scheme)(x, rows, weights, results);
 }
 
-void matmul_scaled_floats(const float* x, int64_t rows, const PackedMatrix& weights, const Results& results) {
-  if (weights.format == WeightFormat::kScaledFp8) return matmul_with<FloatKernel<Fp8Codes>>(x, rows, weights, results);
-  matmul_with<FloatKernel<FloatLevels>>(x, rows, weights, results);
+void matmul_float_levels(const float* x, int64_t rows, const PackedMatrix& weights, const Results& results) {
+  matmul_with<FloatLevelsKernel>(x, rows, weights, results);
 }
 
 }  // namespace pallasite

@@ -11,7 +11,7 @@ namespace pallasite {
 class Prefetcher {
  public:
   // How far it runs ahead of the reader.
-  static uintptr_t lead() { return kPrefetchesInBursts && kIsZen5 ? kLeadOfOneStream : kWindow; }
+  static uintptr_t lead() { return reads_one_stream() ? kLeadOfOneStream : kWindow; }
 
   Prefetcher(const char* from, const char* end, int64_t bytes_per_group)
       : next_(uintptr_t(from) / kBurst * kBurst),
@@ -31,17 +31,16 @@ class Prefetcher {
   template <int Rows = kTileRows>
   INLINE void advance(uintptr_t step) {
     due_ = std::min(due_ + step, end_);
-    if constexpr (!kPrefetchesInBursts)
-      fetch_due<2, Rows <= 2 ? 1 : kLinesInBurst>();
-    else if (kIsZen5)
-      fetch_due<1, kLinesInBurst>();
-    else
-      fetch_due<8, kLinesInBurst>();
+    constexpr uintptr_t kLines = !kPrefetchesInBursts && Rows <= 2 ? 1 : kLinesInBurst;
+    reads_one_stream() ? fetch_due<1, kLines>() : fetch_due<kStreams, kLines>();
   }
 
  private:
+  static bool reads_one_stream() { return kPrefetchesInBursts && kIsZen5; }
+
+  static constexpr uintptr_t kStreams = kPrefetchesInBursts ? 8 : 2;
   static constexpr uintptr_t kLinesInBurst = kPrefetchesInBursts ? 8 : 2, kBurst = kLinesInBurst * kCacheLine;
-  static constexpr int kLocality = kPrefetchesInBursts ? 3 : 2;  // into the first-level cache, or the second
+  static constexpr int kLocality = kPrefetchesInBursts ? kIntoL1 : kIntoL2;
   static constexpr uintptr_t kWindow = 32 << 10, kLeadOfOneStream = 6 << 10;
 
   // Successive lines of a window are dealt to its streams in turn.

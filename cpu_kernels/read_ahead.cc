@@ -3,12 +3,13 @@
 #include <algorithm>
 #include <atomic>
 
+#include "simd.h"
+
 namespace pallasite {
 namespace {
 
 constexpr uintptr_t kMostBytes = 512 << 10;  // for each thread; more could push the first out of its L2 cache
-constexpr uintptr_t kLineBytes = 64, kLinesAtOnce = 8;
-constexpr int kIntoL2 = 2;  // as a prefetch's locality
+constexpr uintptr_t kLinesAtOnce = 8;
 constexpr int kTableBits = 14;
 
 // Threads may race on one, and two matrices may share one. At worst that makes a wrong guess.
@@ -47,9 +48,8 @@ void ReadAhead::fetch_some() {
     end_ = next_ + std::min(stretch, kMostBytes / parts_);
   }
   if (next_ >= end_) return;
-  for (uintptr_t line = 0; line < kLinesAtOnce / parts_; line++, next_ += kLineBytes) {
-    for (uintptr_t part = 0; part < parts_; part++)
-      __builtin_prefetch(reinterpret_cast<const void*>(next_ + part * part_bytes_), 0, kIntoL2);
+  for (uintptr_t line = 0; line < kLinesAtOnce / parts_; line++, next_ += kCacheLine) {
+    for (uintptr_t part = 0; part < parts_; part++) prefetch(reinterpret_cast<const void*>(next_ + part * part_bytes_));
   }
 }
 

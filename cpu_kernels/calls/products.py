@@ -30,7 +30,7 @@ KERNELS_OF_ONE_FORMAT = {
 }
 SCALED_INTEGERS = Kernel(number=6, word_bytes=4)
 SCALED_INTEGER_LEVELS = Kernel(number=7, word_bytes=4)
-SCALED_FP8 = Kernel(number=8, word_bytes=1)
+SCALED_FP8 = Kernel(number=8, word_bytes=2)
 SCALED_FLOAT_LEVELS = Kernel(number=9, word_bytes=4)
 
 NUMBER_TYPES = (None, "float32", "bfloat16", "float16", "int8", "uint8", "e4m3", "e8m0")  # as matmul.h's `NumberType`

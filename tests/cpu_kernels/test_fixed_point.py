@@ -5,14 +5,15 @@ import numpy as np
 import pytest
 from builds import FIXED_POINT_BUILDS, allowed_to_round
 
+from pallasite.model.formats.catalog import FP8_BLOCKS
 from pallasite.model.formats.matrix import Matrix
 from pallasite.model.formats.quantize import quantize
-from pallasite.model.formats.weight_format import FORMATS
+from pallasite.model.formats.weight_format import FORMATS, FP8
 from pallasite.model.ops.batch import ExpertBatch, RowBatch
 
 OUTPUTS = 531  # wide enough to round, and not whole panels
 # Of a row of results, relative to its size. Rounding the inputs to bfloat16 would cost 2**-9.2.
-LARGEST_ERROR = {"bfloat16": 2**-12, "fp8": 2**-10.5}
+LARGEST_ERROR = {"bfloat16": 2**-12, "fp8": 2**-10.5, "fp8_g128": 2**-10.5}
 
 pytestmark = pytest.mark.parametrize("build", FIXED_POINT_BUILDS)
 each_format = pytest.mark.parametrize("format", LARGEST_ERROR)
@@ -23,7 +24,17 @@ def normal(*shape):
 
 
 def matrix_in(format, weights):
-    return quantize(Matrix.of(weights), FORMATS[format])
+    if format in FORMATS:
+        return quantize(Matrix.of(weights), FORMATS[format])
+    inputs = weights.shape[-1]
+    scales = np.maximum.reduceat(np.abs(weights), np.arange(0, inputs, 128), axis=-1) / 448
+    codes = (weights / scales.repeat(128, -1)[..., :inputs]).astype(FP8.code_type)
+    return fp8_in_groups(codes, scales)
+
+
+def fp8_in_groups(codes, scales):
+    padded = np.pad(codes, [(0, 0)] * (codes.ndim - 1) + [(0, -codes.shape[-1] % 128)])
+    return Matrix.from_arrays({"codes": padded, "scales": scales}, FP8_BLOCKS, codes.shape[-1])
 
 
 def values_of(matrix):
@@ -119,6 +130,21 @@ def test_fp8_rows_with_only_small_codes_are_not_rounded(build, small_rows, sign)
     codes[small_rows] = (sign * np.abs(normal(*codes[small_rows].shape)) / 50).astype(codes.dtype)
     matrix = Matrix.from_arrays(matrix.arrays | {"codes": codes}, matrix.format, 256)
     assert errors(product(build, x, matrix).T, values_of(matrix) @ x.T).max() < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("first_codes", "first_scale", "is_rounded"),
+    [(1, 1, True), (0.02, 1, True), (0.02, 100, False), (0, 100, True)],
+    ids=["alike", "small codes", "small codes of the coarsest scale", "a block of zeros"],
+)
+def test_fp8_in_blocks_is_rounded_only_if_its_steps_are_fine_for_every_row(build, first_codes, first_scale, is_rounded):
+    codes, scales, x = 20 * normal(OUTPUTS, 256), np.ones((OUTPUTS, 2), "f"), normal(5, 256)
+    codes[400, :128] *= first_codes
+    scales[400, 0] = first_scale
+    matrix = fp8_in_groups(codes.astype(FP8.code_type), scales)
+    error = errors(product(build, x, matrix), x @ values_of(matrix).T)
+    assert error.max() < LARGEST_ERROR["fp8_g128"]
+    assert (error.min() > 1e-5) == is_rounded
 
 
 @each_format

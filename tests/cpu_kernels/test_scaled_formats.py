@@ -1,12 +1,15 @@
 """Other tools' formats on every build of the native kernels and in plain XLA, against float64 arithmetic."""
 
+from dataclasses import replace
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from builds import EVERY_BUILD, ONE_OF_EACH_WIDTH
+from builds import EVERY_BUILD, ONE_OF_EACH_WIDTH, ROUNDING_BUILDS, allowed_to_round
 
 from pallasite.model.formats import assembly
-from pallasite.model.formats.catalog import GGUF_FORMATS, Q4_K, Q6_K, format_named
+from pallasite.model.formats.catalog import GGUF_FORMATS, NF4, Q4_K, Q6_K, format_named
 from pallasite.model.formats.weight_format import FLOAT16
 from pallasite.model.ops.batch import ExpertBatch, RowBatch
 from pallasite.model.ops.checks.products import random_matrix
@@ -15,7 +18,7 @@ from pallasite.model.ops.reference import Ops
 
 BUILDS = {name: ops for name, ops in EVERY_BUILD.items() if name not in ("avx512_bf16", "amx")}  # those are as avx512
 ALL_OPS = {**ONE_OF_EACH_WIDTH, "xla": Ops(), "xla-cpu": PlainCpuOps()}
-OTHERS = "mxfp4 nvfp4 nf4 fp8_g128 q4_k_by_64 int4_g128_float16_zeros int4_g16_bfloat16 int8_g64_float32_zeros"
+OTHERS = "mxfp4 nvfp4 nf4 fp8_g128 fp8_g128_by_32 q4_k_by_64 int4_g128_float16_zeros int4_g16_bfloat16 int8_g64_float32_zeros"
 FORMATS = [*GGUF_FORMATS, *map(format_named, OTHERS.split())]
 
 
@@ -31,20 +34,44 @@ def weights_of(matrix):
     return np.asarray(jax.jit(lambda matrix: matrix.dequantize("float32"))(matrix))
 
 
+def product_in_any_batch(ops, x, matrix, bias=None):
+    """Fewer rows must give the same bits."""
+    linear, packed = jax.jit(ops.linear), ops.pack(matrix)
+    whole = np.asarray(linear(x, packed, RowBatch.of(len(x)), bias))
+    for count in (*range(1, 14), 65):
+        padded = np.where(np.arange(len(x))[:, None] < count, x, np.nan)
+        some = np.asarray(linear(padded, packed, RowBatch.of(count), bias))
+        np.testing.assert_array_equal(some[:count], whole[:count], err_msg=ops.describe())
+    return whole
+
+
 @pytest.mark.parametrize("format", FORMATS, ids=str)
 def test_products_are_right_and_the_same_bits_in_any_batch(format):
     matrix, x, bias = random_matrix((70, 600), format), exact_in_bytes(110, 600), np.arange(70, dtype=np.float32) / 70
     expected = x.astype(float) @ weights_of(matrix).T + bias
     for name, ops in BUILDS.items():
-        linear, packed = jax.jit(ops.linear), ops.pack(matrix)
-        whole = np.asarray(linear(x, packed, RowBatch.of(110), bias))
-        np.testing.assert_allclose(whole, expected, atol=2e-5, err_msg=name)
-        for count in (*range(1, 14), 65):
-            padded = np.where(np.arange(110)[:, None] < count, x, np.nan)
-            some = np.asarray(linear(padded, packed, RowBatch.of(count), bias))
-            np.testing.assert_array_equal(some[:count], whole[:count], err_msg=name)
+        np.testing.assert_allclose(product_in_any_batch(ops, x, matrix, bias), expected, atol=2e-5, err_msg=name)
+        packed = ops.pack(matrix)
         assert ops.packed_bytes(matrix) == packed.nbytes
         jax.tree.map(np.testing.assert_array_equal, ops.unpack(packed), matrix)
+
+
+@pytest.mark.parametrize("name", BUILDS)
+def test_a_wide_nf4_matrix_is_multiplied_in_bytes_where_that_is_allowed(name):
+    ops, matrix, x = allowed_to_round(name), random_matrix((530, 200), NF4), exact_in_bytes(70, 200)
+    in_bytes = replace(matrix, format=replace(NF4, levels=tuple(round(level * 112) / 112 for level in NF4.levels)))
+    np.testing.assert_allclose(product_in_any_batch(ops, x, matrix), x @ weights_of(in_bytes).T, atol=2e-5)
+    assert np.abs(np.subtract(in_bytes.format.levels, NF4.levels)).max() < 0.004
+    np.testing.assert_array_equal(ops.lookup(ops.pack(matrix), np.arange(9)), weights_of(matrix)[:9])
+
+
+@pytest.mark.parametrize("format", ["fp8_g128", "fp8_g128_by_32"])
+@pytest.mark.parametrize("name", ROUNDING_BUILDS)
+def test_wide_fp8_in_blocks_gets_inputs_in_bfloat16_on_vectors(name, format):
+    matrix, x = random_matrix((530, 300), format_named(format)), exact_in_bytes(70, 300)
+    as_read = x if name == "amx" else x.astype(jnp.bfloat16)
+    expected = as_read.astype(float) @ weights_of(matrix).T
+    np.testing.assert_allclose(product_in_any_batch(allowed_to_round(name), x, matrix), expected, atol=2e-5)
 
 
 @pytest.mark.parametrize("name", ["q8_0", "q6_k", "q4_0", "iq4_nl"])

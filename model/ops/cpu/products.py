@@ -14,7 +14,7 @@ from pallasite.cpu_kernels.builds import FIXED_POINT_BUILDS
 from pallasite.cpu_kernels.calls import bfloat16_matrix, rowwise
 from pallasite.cpu_kernels.calls import products as kernels
 from pallasite.cpu_kernels.library import Library
-from pallasite.model.formats.catalog import GROUP_SIZES
+from pallasite.model.formats.catalog import GROUP_SIZES, NF4
 from pallasite.model.formats.matrix import AnyMatrix, Matrix, PackedMatrix, as_packed
 from pallasite.model.formats.weight_format import BFLOAT16, FP8, MIXED, Minimum, WeightFormat, ZeroPoint
 from pallasite.model.ops import mixed
@@ -23,7 +23,8 @@ from pallasite.model.ops.reference import Activation
 
 # Rounding the inputs of a narrow matrix saves little time, and in a router or a gate it would change choices.
 MOST_OUTPUTS_UNROUNDED = 512
-FP8_CODE_OF_64 = 0x68
+LEAST_TOP_FP8_CODE = 16  # of a row, for fixed point, which then moves no weight by a thousandth of the row's largest
+NF4_LEVEL_STEP = 1 / 112  # of the steps in which its levels fit in a byte, this one rounds them least
 
 
 def pack(library: Library, matrix: Matrix, arena: panels.Arena) -> PackedMatrix:
@@ -38,7 +39,7 @@ def pack(library: Library, matrix: Matrix, arena: panels.Arena) -> PackedMatrix:
         if padding := layout.parts["codes"].items - matrix.codes.shape[-1]:
             arrays["codes"] = np.pad(arrays["codes"], [(0, 0)] * (len(matrix.shape) - 1) + [(0, padding)])
         if "suits_fixed_point" in layout.parts:
-            arrays["suits_fixed_point"] = _suits_fixed_point(arrays["codes"])
+            arrays["suits_fixed_point"] = _suits_fixed_point(arrays["codes"], arrays["scales"])
         layout.pack(arrays, into=packed)
     return PackedMatrix(jax.device_put(packed, may_alias=True), matrix.format, matrix.shape)
 
@@ -116,14 +117,21 @@ def _kernel(format: WeightFormat) -> kernels.Kernel:
             return kernels.SCALED_INTEGERS
         if format.code_type == "uint4" and format.level_step and not format.offset:
             return kernels.SCALED_INTEGER_LEVELS
-        if format.code_bits in (4, 8) and format.group_size >= kernels.INPUT_GROUP and not format.offset:
-            return kernels.SCALED_FLOAT_LEVELS if format.levels else kernels.SCALED_FP8
+        if format.group_size >= kernels.INPUT_GROUP and not format.offset:
+            if format.code_type == "uint4":
+                return kernels.SCALED_FLOAT_LEVELS
+            if format.code_type == FP8.code_type and format.scale_type == "float32" and not format.block:
+                return kernels.SCALED_FP8
     raise NotImplementedError(f"the native CPU kernels cannot multiply weights in {format}; set kernels='xla'")
 
 
 def _kernel_format(library: Library, matrix: PackedMatrix) -> kernels.KernelFormat:
     format, layout = matrix.format, _panel_layout(library, matrix)
-    step = format.level_step or 1
+    kernel, step, may_round = _kernel(format), format.level_step or 1, _may_round(library, matrix)
+    levels = tuple(level / step for level in format.levels or range(16))
+    if format.levels == NF4.levels and may_round:
+        kernel, step = kernels.SCALED_INTEGER_LEVELS, NF4_LEVEL_STEP
+        levels = tuple(round(level / step) for level in levels)
     scheme = kernels.Scheme(
         zeros_at=layout.start("zeros"),
         block_scales_at=layout.start("block_scales"),
@@ -139,19 +147,23 @@ def _kernel_format(library: Library, matrix: PackedMatrix) -> kernels.KernelForm
         zeros_are_minimums=isinstance(format.offset, Minimum),
         step=float(step),
     )
-    levels = tuple(level / step for level in format.levels or range(16))
-    return kernels.KernelFormat(_kernel(format), scheme, levels, _may_round(library, matrix))
+    return kernels.KernelFormat(kernel, scheme, levels, may_round)
 
 
 def _may_round(library: Library, matrix: AnyMatrix) -> bool:
     return library.may_round_inputs and matrix.shape[-2] > MOST_OUTPUTS_UNROUNDED
 
 
-def _suits_fixed_point(codes: Shaped[np.ndarray, "*experts outputs inputs"]) -> UInt8[np.ndarray, "*experts outputs 1"]:
-    """Whether every row of a matrix reaches the large fp8 codes, or is zero. With one scale a tensor, it may not."""
-    largest = np.maximum(codes.view(np.uint8).max(-1) & 0x7F, codes.view(np.int8).max(-1))  # of either sign
-    suits = ((largest >= FP8_CODE_OF_64) | (largest == 0)).all(-1)
-    return np.broadcast_to(suits[..., None, None], (*largest.shape, 1)).astype(np.uint8)
+def _suits_fixed_point(
+    codes: Shaped[np.ndarray, "*experts outputs inputs"], scales: Float[np.ndarray, "*experts outputs groups"]
+) -> UInt8[np.ndarray, "*experts outputs 1"]:
+    """Whether each row reaches the large fp8 codes of its coarsest scale. Where rows share a scale, one may not."""
+    groups = codes.reshape(*scales.shape, -1)
+    top_bits = np.maximum(groups.view(np.uint8).max(-1) & 0x7F, groups.view(np.int8).max(-1))  # of either sign
+    top_codes = top_bits.astype(np.uint8).view(codes.dtype).astype(np.float32)
+    used_scales = np.abs(scales) * (top_codes > 0)
+    suits = ((top_codes * used_scales).max(-1) >= LEAST_TOP_FP8_CODE * used_scales.max(-1)).all(-1)
+    return np.broadcast_to(suits[..., None, None], (*codes.shape[:-1], 1)).astype(np.uint8)
 
 
 def _packed_shape(library: Library, matrix: Matrix) -> tuple[int, ...]:
@@ -167,7 +179,7 @@ def _panel_layout(library: Library, matrix: AnyMatrix) -> panels.Layout:
     arrays = matrix.format.row_arrays(inputs + -inputs % kernels.INPUT_GROUP)
     codes = arrays.pop("codes")
     parts = {name: panels.Part(row.dtype, row.length, word=row.dtype.itemsize) for name, row in arrays.items()}
-    if matrix.format == FP8 and library.instruction_set in FIXED_POINT_BUILDS:
+    if matrix.format.code_type == FP8.code_type and library.instruction_set in FIXED_POINT_BUILDS:
         parts["suits_fixed_point"] = panels.Part(np.uint8, 1, word=1)
     parts["codes"] = panels.Part(codes.dtype, codes.length, word=_kernel(matrix.format).word_bytes)
     return panels.Layout(parts, library.panel_width)
