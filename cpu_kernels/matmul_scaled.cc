@@ -7,13 +7,21 @@ namespace {
 
 constexpr int kSteps = kGroup / 4;  // a lane multiplies four inputs at a time
 
+// How many steps' products are added in 16 bits before they are widened. Any choice gives the same sums.
+enum class Widening { kEachStep, kEachTwoSteps, kEachSlot };
+
+constexpr Widening widening_for(int code_bits) {
+  if (!kSumsNibblesApart || code_bits > 6) return Widening::kEachStep;
+  return code_bits > 4 ? Widening::kEachTwoSteps : Widening::kEachSlot;
+}
+
 // ---- Codes as bytes. Each class gives one step of one group, for one side of a panel.
 
 // The planes of model/formats/decoding.py: the low bits of a group's codes, and then the high ones.
 template <int LowBits, int HighBits = 0>
 struct Planes {
   static constexpr int kBits = LowBits + HighBits;
-  static constexpr bool kNarrow = kSumsNibblesApart && kBits <= 4;
+  static constexpr Widening kWidening = widening_for(kBits);
   const Ints* words;
 
   explicit Planes(const Panel& panel) : words(reinterpret_cast<const Ints*>(panel.codes)) {}
@@ -34,7 +42,7 @@ struct Planes {
 };
 
 struct SignedBytes {
-  static constexpr bool kNarrow = false;
+  static constexpr Widening kWidening = Widening::kEachStep;
   const Ints* words;
 
   explicit SignedBytes(const Panel& panel) : words(reinterpret_cast<const Ints*>(panel.codes)) {}
@@ -43,15 +51,17 @@ struct SignedBytes {
   }
 };
 
+// A table's levels are signed bytes, or lie within so few bits once their center is added.
+template <int Bits>
 struct IntegerLevels {
-  static constexpr bool kNarrow = false;
+  static constexpr Widening kWidening = widening_for(Bits);
   Planes<4> codes;
   Ints table;
 
   explicit IntegerLevels(const Panel& panel) : codes(panel) {
     int8_t levels[sizeof(Ints)];
-    for (size_t at = 0; at < sizeof levels; at++) levels[at] = panel.levels[at % 16];
-    table = prepare_i8(read<Ints>(levels));
+    for (size_t at = 0; at < sizeof levels; at++) levels[at] = panel.levels[at % 16] + panel.scheme->center;
+    table = Bits == 8 ? prepare_i8(read<Ints>(levels)) : read<Ints>(levels);
   }
   INLINE Ints operator()(int64_t group, int step, int side) const {
     return look_up_bytes(table, codes(group, step, side));
@@ -114,29 +124,37 @@ struct RoundedInputs {
 };
 
 // Every row takes the same steps in the same order, however many rows there are.
-template <int Slots, bool HasOffsets, bool Narrow>
+template <int Slots, bool HasOffsets, Widening When>
 struct Products {
   using Inputs = RoundedInputs<Slots>;
+  static constexpr bool kNarrow = When == Widening::kEachSlot;
+  static constexpr int kStepsAtOnce = When == Widening::kEachTwoSteps ? 2 : 1;
+
+  static INLINE Ints add_steps(Ints dot, const Ints (&w)[kStepsAtOnce], const Ints (&x)[kStepsAtOnce]) {
+    if constexpr (kStepsAtOnce == 2)
+      return in_register(dot + finish_dot_u4(add_dot_u4(add_dot_u4(Ints{}, w[0], x[0]), w[1], x[1])));
+    return kNarrow ? add_dot_u4(dot, w[0], x[0]) : add_dot_i8(dot, w[0], x[0]);
+  }
 
   template <int Rows, class Codes>
   static INLINE void add_slot(const Codes& codes, int64_t group, int slot, const Floats* scales, const Floats* offsets,
                               const Inputs* x, Floats (&sums)[Rows][2]) {
     Ints dots[Rows][2];
     UNROLLED_FOR (int row = 0; row < Rows; row++)
-      dots[row][0] = dots[row][1] = Narrow ? Ints{} : splat(x[row].starts[slot]);
-    UNROLLED_FOR (int step = slot * kSteps / Slots; step < (slot + 1) * kSteps / Slots; step++) {
-      const Ints sides[2] = {in_register(codes(group, step, 0)), in_register(codes(group, step, 1))};
+      dots[row][0] = dots[row][1] = kNarrow ? Ints{} : splat(x[row].starts[slot]);
+    UNROLLED_FOR (int step = slot * kSteps / Slots; step < (slot + 1) * kSteps / Slots; step += kStepsAtOnce) {
+      Ints sides[2][kStepsAtOnce], inputs[kStepsAtOnce];
+      UNROLLED_FOR (int at = 0; at < kStepsAtOnce; at++) {
+        UNROLLED_FOR (int side = 0; side < 2; side++) sides[side][at] = in_register(codes(group, step + at, side));
+      }
       UNROLLED_FOR (int row = 0; row < Rows; row++) {
-        const Ints inputs = splat(x[row].words[step]);
-        UNROLLED_FOR (int side = 0; side < 2; side++) {
-          Ints& dot = dots[row][side];
-          dot = Narrow ? add_dot_u4(dot, sides[side], inputs) : add_dot_i8(dot, sides[side], inputs);
-        }
+        UNROLLED_FOR (int at = 0; at < kStepsAtOnce; at++) inputs[at] = splat(x[row].words[step + at]);
+        UNROLLED_FOR (int side = 0; side < 2; side++) dots[row][side] = add_steps(dots[row][side], sides[side], inputs);
       }
     }
     UNROLLED_FOR (int row = 0; row < Rows; row++) {
       UNROLLED_FOR (int side = 0; side < 2; side++) {
-        const Ints dot = Narrow ? finish_dot_u4(dots[row][side]) + x[row].starts[slot] : dots[row][side];
+        const Ints dot = kNarrow ? finish_dot_u4(dots[row][side]) + x[row].starts[slot] : dots[row][side];
         sums[row][side] = fma(x[row].scaled(dot), scales[side], sums[row][side]);
         if (HasOffsets) sums[row][side] = fma(splat(x[row].minus_sums[slot]), offsets[side], sums[row][side]);
       }
@@ -178,7 +196,7 @@ struct Products {
 template <class Codes, int Slots, bool HasOffsets>
 struct IntegerKernel : PanelKernel {
   using Group = RoundedInputs<Slots>;
-  using Sums = Products<Slots, HasOffsets, Codes::kNarrow>;
+  using Sums = Products<Slots, HasOffsets, Codes::kWidening>;
   static constexpr int kRows = 16 * kScaledRows;
 
   static void multiply(const Group* x, int rows, int64_t groups, Panel panel, Prefetcher& prefetcher, float* sums) {
@@ -213,7 +231,10 @@ Matmul for_scales(const Scheme& scheme) {
 }
 
 Matmul integer_matmul(WeightFormat format, const Scheme& scheme) {
-  if (format == WeightFormat::kScaledIntegerLevels) return for_group_size<IntegerLevels, false>(scheme);
+  if (format == WeightFormat::kScaledIntegerLevels) {
+    return scheme.code_bits == 8 ? for_group_size<IntegerLevels<8>, false>(scheme)
+                                 : for_group_size<IntegerLevels<6>, false>(scheme);
+  }
   switch (scheme.code_bits) {
     case 2:
       return for_scales<Planes<2>>(scheme);

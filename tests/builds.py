@@ -27,7 +27,7 @@ def as_the_kernel_reads(x, ops, format):
         scales = np.abs(x).max(-1, keepdims=True) / np.float32(127 * 257)
         return np.rint(x * (1 / scales)) * scales
     groups = np.pad(x, ((0, 0), (0, -x.shape[1] % 32))).reshape(len(x), -1, 32)
-    paired = format != "int4" and ops.library.instruction_set in ("avx2", "avx512bw")  # a pair's sum fits too
+    paired = format == "int8" and ops.library.instruction_set in ("avx2", "avx512bw")  # a pair's sum fits too
     reach = np.concatenate([groups, groups[..., ::2] + groups[..., 1::2]], -1) if paired else groups
     leaves_room = format == "int4" and ops.library.instruction_set == "avx512_bf16"  # for a code, in the same byte
     scales = np.abs(reach).max(-1, keepdims=True) / np.float32(120 if leaves_room else 127)

@@ -18,8 +18,9 @@ from pallasite.model.ops.reference import Ops
 
 BUILDS = {name: ops for name, ops in EVERY_BUILD.items() if name not in ("avx512_bf16", "amx")}  # those are as avx512
 ALL_OPS = {**ONE_OF_EACH_WIDTH, "xla": Ops(), "xla-cpu": PlainCpuOps()}
-OTHERS = "mxfp4 nvfp4 nf4 fp8_g128 fp8_g128_by_32 q4_k_by_64 int4_g128_float16_zeros int4_g16_bfloat16 int8_g64_float32_zeros"
-FORMATS = [*GGUF_FORMATS, *map(format_named, OTHERS.split())]
+FLOATS = "mxfp4 nvfp4 nf4 fp8_g128 fp8_g128_by_32"
+INTEGERS = "q4_k_by_64 int4_g128_float16_zeros int4_g16_bfloat16 int8_g64_float32_zeros"
+FORMATS = [*GGUF_FORMATS, *map(format_named, FLOATS.split() + INTEGERS.split())]
 
 
 def exact_in_bytes(rows, inputs):
@@ -74,7 +75,7 @@ def test_wide_fp8_in_blocks_gets_inputs_in_bfloat16_on_vectors(name, format):
     np.testing.assert_allclose(product_in_any_batch(allowed_to_round(name), x, matrix), expected, atol=2e-5)
 
 
-@pytest.mark.parametrize("name", ["q8_0", "q6_k", "q4_0", "iq4_nl"])
+@pytest.mark.parametrize("name", ["q8_0", "q6_k", "q5_0", "q4_0", "iq4_nl", "iq3_xxs"])
 def test_the_largest_products_do_not_saturate_and_nan_is_not_lost(name):
     matrix = random_matrix((2, 256), format_named(name))
     matrix.codes[0], matrix.codes[1] = np.iinfo(matrix.codes.dtype).min, np.iinfo(matrix.codes.dtype).max

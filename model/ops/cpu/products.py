@@ -132,13 +132,14 @@ def _kernel_format(library: Library, matrix: PackedMatrix) -> kernels.KernelForm
     if format.levels == NF4.levels and may_round:
         kernel, step = kernels.SCALED_INTEGER_LEVELS, NF4_LEVEL_STEP
         levels = tuple(round(level / step) for level in levels)
+    code_bits, center = _bits_and_center(levels) if format.levels else (format.code_bits, format.center)
     scheme = kernels.Scheme(
         zeros_at=layout.start("zeros"),
         block_scales_at=layout.start("block_scales"),
         block_zeros_at=layout.start("block_zeros"),
         codes_at=layout.start("codes"),
-        code_bits=8 if format.levels else format.code_bits,
-        center=format.center,
+        code_bits=code_bits,
+        center=center,
         group_size=format.group_size or kernels.WHOLE_ROW,
         block_size=(format.block and format.block.size) or kernels.WHOLE_ROW,
         scale_type=kernels.NUMBER_TYPES.index(format.scale_type),
@@ -148,6 +149,11 @@ def _kernel_format(library: Library, matrix: PackedMatrix) -> kernels.KernelForm
         step=float(step),
     )
     return kernels.KernelFormat(kernel, scheme, levels, may_round)
+
+
+def _bits_and_center(levels: tuple[float, ...]) -> tuple[int, int]:
+    """Without VNNI, x86 multiplies six bits faster than eight."""
+    return (6, 32) if max(map(abs, levels)) < 32 else (8, 0)
 
 
 def _may_round(library: Library, matrix: AnyMatrix) -> bool:
