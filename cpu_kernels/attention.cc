@@ -30,9 +30,10 @@ void cut_into_tiles(const Attention& a, std::vector<QueryTile>& tiles) {
   tiles.clear();
   for (int64_t sequence = 0; sequence < a.sequences; sequence++) {
     const int64_t first = a.query_starts[sequence] * group, end = a.query_starts[sequence + 1] * group;
+    const int most_rows = end - first <= kMostQueryRows<Element> ? kMostQueryRows<Element> : kQueryRows<Element>;
     for (int64_t kv_head = 0; kv_head < a.kv_heads; kv_head++) {
-      for (int64_t query = first; query < end; query += kQueryRows<Element>) {
-        const int rows = std::min<int64_t>(kQueryRows<Element>, end - query);
+      for (int64_t query = first; query < end; query += most_rows) {
+        const int rows = std::min<int64_t>(most_rows, end - query);
         const int oldest = a.window ? std::max<int64_t>(0, a.positions[query / group] - a.window + 1) : 0;
         const int newest = a.positions[(query + rows - 1) / group];
         tiles.push_back({a.page_table + sequence * a.max_pages, kv_head, query, rows, oldest, newest + 1, 0});
@@ -61,7 +62,7 @@ void gather_blocks(const std::vector<QueryTile>& tiles, std::vector<TileBlock>& 
 
 template <class Element>
 void attend_tile(const Attention& a, const QueryTile& tile, const std::vector<QueryTile>& tiles) {
-  alignas(kCacheLine) float room[2][kQueryRows<Element> * (kMaxHeadSize + kLanes)];
+  alignas(kCacheLine) float room[2][kMostQueryRows<Element> * (kMaxHeadSize + kLanes)];
   const Partials result{room[0], a.value_width}, span_result{room[1], a.value_width};
   TileAttention<Element> attention;
   attention.begin(a, tile);
@@ -119,7 +120,7 @@ void attend_by_span(const Attention& a, std::vector<QueryTile>& tiles) {
   int64_t spans = 0;
   for (QueryTile& tile : tiles) tile.first_partial = spans, spans += tile.spans();
   static thread_local Scratch<float> scratch;
-  const Partials partials{scratch.take(spans * kQueryRows<Element> * (a.value_width + kLanes)), a.value_width};
+  const Partials partials{scratch.take(spans * kMostQueryRows<Element> * (a.value_width + kLanes)), a.value_width};
   parallel_for(spans, [&](int64_t index) {
     const QueryTile& tile =
         std::partition_point(tiles.begin(), tiles.end(), [&](auto& t) { return t.first_partial <= index; })[-1];
@@ -128,14 +129,14 @@ void attend_by_span(const Attention& a, std::vector<QueryTile>& tiles) {
     attention.load_queries();
     const Span span{&tile, int(tile.first_span() + index - tile.first_partial)};
     PagedContext<Element> context(a, span, span_after(span, tiles));
-    attention.attend_span(span, context, partials.from(index * kQueryRows<Element>));
+    attention.attend_span(span, context, partials.from(index * kMostQueryRows<Element>));
   });
   for (const QueryTile& tile : tiles) {
     TileAttention<Element> attention;
     attention.begin(a, tile);
-    const Partials result = partials.from(tile.first_partial * kQueryRows<Element>);
+    const Partials result = partials.from(tile.first_partial * kMostQueryRows<Element>);
     for (int span = 1; span < tile.spans(); span++)
-      attention.fold(result, result.from(span * kQueryRows<Element>), false);
+      attention.fold(result, result.from(span * kMostQueryRows<Element>), false);
     attention.store(result);
   }
 }

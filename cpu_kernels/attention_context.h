@@ -1,66 +1,18 @@
 // The two ways to multiply by a span's keys and values on vectors. Both add each sum's products in the same order.
 #pragma once
 
+#include "attention_fetcher.h"
 #include "attention_tile.h"
 
 namespace pallasite {
-
-// Fetches a span's keys or values, a line of every page at a time. Pages lie anywhere, so the processor cannot guess.
-class PageFetcher {
- public:
-  static constexpr int kPages = kSpan / kPageSize;
-
-  PageFetcher(const Attention& a, Span span, const void* pool, int64_t block_bytes)
-      : left_(span.tile ? block_bytes : 0) {
-    if (!span.tile) return;
-    for (int page = span.from() / kPageSize; page * kPageSize < span.to(); page++) {
-      const int64_t block = span.tile->pages[page] * a.kv_heads + span.tile->kv_head;
-      ends_[count_++] = static_cast<const char*>(pool) + (block + 1) * block_bytes;
-    }
-  }
-
-  INLINE void advance() {
-    if (left_ <= 0) return;
-    for (int page = 0; page < count_; page++) prefetch(ends_[page] - left_);
-    left_ -= kCacheLine;
-  }
-
-  // Keeps pace with a reader of so many bytes.
-  INLINE void advance(int bytes) {
-    for (; bytes > 0; bytes -= kPages * kCacheLine) advance();
-  }
-
-  // The same for a reader that numbers its steps, each of so many bytes.
-  template <int Bytes>
-  INLINE void advance_at(unsigned step) {
-    if constexpr (kPrefetchesInBursts) {
-      if (step % std::min<int>(kPages * kCacheLine / Bytes, kPageSize) == 0) advance();
-    } else {
-      constexpr int kStepsInLine = std::max(kCacheLine / Bytes, 1), kLinesInStep = std::max(Bytes / kCacheLine, 1);
-      if (left_ <= 0 || step % kStepsInLine) return;
-      const int first_page = step / kStepsInLine * kLinesInStep % kPages;
-      UNROLLED_FOR (int page = first_page; page < first_page + kLinesInStep; page++) {
-        if (page < count_) prefetch(ends_[page] - left_);
-      }
-      if (first_page + kLinesInStep == kPages) left_ -= kCacheLine;
-    }
-  }
-
-  void finish() {
-    while (left_ > 0) advance();
-  }
-
- private:
-  const char* ends_[kPages];
-  int count_ = 0;
-  int64_t left_;
-};
 
 // Reads the pages where they lie, for a span that one tile uses. Each product fetches what the next one reads, so
 // that memory never rests.
 template <class Element>
 class PagedContext {
  public:
+  static constexpr int kMostRows = kMostQueryRows<Element>;
+
   PagedContext(const Attention& a, Span span, Span next)
       : a_(a),
         head_{a, span.tile->pages, span.tile->kv_head},
@@ -68,64 +20,104 @@ class PagedContext {
         next_keys_(a, next, a.keys, kPageSize * a.head_size * sizeof(Element)) {}
 
   template <int Rows>
-  NOINLINE void multiply_keys(Span span, const float* queries, float* scores) {
-    const int end = span.to();
-    int position = span.from() / kPanel * kPanel;
-    if constexpr (kTakesTwoPanels<Rows>) {
-      for (; position + kPanel < end; position += 2 * kPanel)
-        multiply_key_panels<Rows, 2>(position, queries, scores + position - span.start());
-    }
-    for (; position < end; position += kPanel)
-      multiply_key_panels<Rows, 1>(position, queries, scores + position - span.start());
+  void multiply_keys(Span span, const float* queries, float* scores) {
+    constexpr int kFirst = kFirstPassRows<Rows>, kPasses = kFirst < Rows ? 2 : 1;
+    pass_over_keys<kFirst, kPasses>(span, queries, scores);
+    if constexpr (kPasses == 2)
+      pass_over_keys<Rows - kFirst, 2>(span, queries + kFirst * kQueryStride, scores + kFirst * kScoreStride);
     own_values_.finish();
   }
 
   template <int Rows>
-  NOINLINE void multiply_values(Span span, const float* weights, Partials out) {
-    int64_t column = 0;
-    if constexpr (kTakesTwoPanels<Rows>) {
-      for (; column + kPanel < a_.value_width; column += 2 * kPanel)
-        multiply_value_panels<Rows, 2>(span, column, weights, out);
-    }
-    for (; column < a_.value_width; column += kPanel) multiply_value_panels<Rows, 1>(span, column, weights, out);
+  void multiply_values(Span span, const float* weights, Partials out) {
+    constexpr int kFirst = kFirstPassRows<Rows>, kPasses = kFirst < Rows ? 2 : 1;
+    pass_over_values<kFirst, kPasses>(span, weights, out);
+    if constexpr (kPasses == 2)
+      pass_over_values<Rows - kFirst, 2>(span, weights + kFirst * kScoreStride, out.from(kFirst));
     next_keys_.finish();
   }
 
  private:
+  template <int Rows>
+  static constexpr int kFirstPassRows = Rows <= kTileRows ? Rows : divide_up(Rows, 2);
   // The sums of a few rows over one panel are too few to hide the latency of an addition.
   template <int Rows>
   static constexpr bool kTakesTwoPanels = 2 * Rows <= kTileRows;
-  template <int Panels>
-  static constexpr int kStepBytes = Panels * kPanel * sizeof(Element);
+  // The passes share the fetching.
+  template <int Panels, int Passes>
+  static constexpr int kStepBytes = Panels * kPanel * sizeof(Element) / Passes;
 
-  template <int Rows, int Panels>
+  template <int Rows, int Passes>
+  NOINLINE void pass_over_keys(Span span, const float* queries, float* scores) {
+    const int end = span.to();
+    int position = span.from() / kPanel * kPanel;
+    if constexpr (kTakesTwoPanels<Rows>) {
+      for (; position + kPanel < end; position += 2 * kPanel)
+        multiply_key_panels<Rows, 2, Passes>(position, queries, scores + position - span.start());
+    }
+    for (; position < end; position += kPanel)
+      multiply_key_panels<Rows, 1, Passes>(position, queries, scores + position - span.start());
+  }
+
+  template <int Rows, int Passes>
+  NOINLINE void pass_over_values(Span span, const float* weights, Partials out) {
+    int64_t column = 0;
+    if constexpr (kTakesTwoPanels<Rows>) {
+      for (; column + kPanel < a_.value_width; column += 2 * kPanel)
+        multiply_value_panels<Rows, 2, Passes>(span, column, weights, out);
+    }
+    for (; column < a_.value_width; column += kPanel)
+      multiply_value_panels<Rows, 1, Passes>(span, column, weights, out);
+  }
+
+  template <int Rows, int Panels, int Passes>
   INLINE void multiply_key_panels(int position, const float* queries, float* scores) {
     const Element* columns[Panels];
     UNROLLED_FOR (int panel = 0; panel < Panels; panel++) columns[panel] = head_.keys(position + panel * kPanel);
     const int64_t head_size = a_.head_size;
     Tile<Rows> tiles[Panels];
-    for (int64_t at = 0; at < head_size; at++) {
-      own_values_.advance_at<kStepBytes<Panels>>(at);
+    each_step<kStepBytes<Panels, Passes>>(head_size, own_values_, [&](int64_t at) INLINE_LAMBDA {
       add_step(tiles, queries + at, kQueryStride, [&](int panel) { return columns[panel] + at * kPageSize; });
-    }
+    });
     UNROLLED_FOR (int panel = 0; panel < Panels; panel++) tiles[panel].store(scores + panel * kPanel, kScoreStride);
   }
 
   // Reads only positions that this sequence has written: a stale NaN would survive a zero weight.
-  template <int Rows, int Panels>
+  template <int Rows, int Panels, int Passes>
   INLINE void multiply_value_panels(Span span, int64_t column, const float* weights, Partials out) {
     const int start = span.start(), to = span.to();
     const int64_t width = a_.value_width;
     Tile<Rows> tiles[Panels];
     for (int position = span.from(); position < to;) {
       const int end = std::min<int>(to, round_up(position + 1, kPageSize));
-      for (const Element* row = head_.values(position) + column; position < end; position++, row += width) {
-        next_keys_.advance_at<kStepBytes<Panels>>(position);
-        add_step(tiles, weights + position - start, kScoreStride, [&](int panel) { return row + panel * kPanel; });
-      }
+      const Element* row = head_.values(position) + column;
+      const float* own_weights = weights + position - start;
+      each_step<kStepBytes<Panels, Passes>>(end - position, next_keys_, [&](int64_t at) INLINE_LAMBDA {
+        add_step(tiles, own_weights + at, kScoreStride, [&](int panel) { return row + panel * kPanel; });
+        row += width;
+      });
+      position = end;
     }
     UNROLLED_FOR (int panel = 0; panel < Panels; panel++)
       tiles[panel].store(out.weighted(0) + column + panel * kPanel, out.stride());
+  }
+
+  // Calls step(0) to step(count - 1), and fetches as many bytes as they read.
+  template <int StepBytes, class Step>
+  static INLINE void each_step(int64_t count, PageFetcher& fetcher, Step step) {
+    constexpr int kRun = std::max(PageFetcher::kBytesAtOnce / StepBytes, 1);
+    int64_t at = 0;
+    if constexpr (!kPrefetchesInBursts) {  // a run is then too short for a loop of its own
+      for (; at + kRun <= count; at += kRun) {
+        fetcher.advance(kRun * StepBytes);
+        UNROLLED_FOR (int within = 0; within < kRun; within++) step(at + within);
+      }
+    }
+    while (at < count) {
+      fetcher.advance(kRun * StepBytes);
+      const int64_t end = std::min(at + kRun, count);
+      NEVER_UNROLLED_FOR (; at < end; at++) step(at);
+    }
   }
 
   template <int Rows, int Panels, class Address>
@@ -156,6 +148,8 @@ class PagedContext {
 template <class Element>
 class WidenedContext {
  public:
+  static constexpr int kMostRows = kTileRows;
+
   static int64_t floats_needed(const Attention& a) { return kSpan * (a.head_size + a.value_width); }
 
   WidenedContext(const Attention& a, float* room) : a_(a), keys_(room), values_(room + kSpan * a.head_size) {}

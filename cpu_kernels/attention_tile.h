@@ -18,7 +18,12 @@ template <class Element>
 constexpr int kQueryRows = kTileRows;
 #endif
 
-// Up to kQueryRows queries that read one KV head of one sequence. Query i is head i % group of token i / group.
+// A sequence with so few queries for each KV head has one tile, and so reads its pages once. Where registers are short,
+// that tile takes two passes.
+template <class Element>
+constexpr int kMostQueryRows = kInPairs<Element> ? kQueryRows<Element> : std::max(kTileRows, 12);
+
+// A few queries that read one KV head of one sequence. Query i is head i % group of token i / group.
 struct QueryTile {
   const int32_t* pages;
   int64_t kv_head, first_query;
@@ -93,17 +98,18 @@ class TileAttention {
   // `context` multiplies by the span's keys and values, wherever it holds them.
   template <class Context>
   void attend_span(Span span, Context& context, Partials out) const {
-    alignas(kCacheLine) float scores[kQueryRows<Element> * kScoreStride];
+    alignas(kCacheLine) float scores[kMostQueryRows<Element> * kScoreStride];
     if constexpr (kInPairs<Element>) {
       context.multiply_keys(tile_->rows, span, queries_, scores);
       weigh(span, scores, out);
       context.multiply_values(tile_->rows, span, scores, out);
     } else {
-      with_rows(tile_->rows,
-                [&](auto rows) { context.template multiply_keys<decltype(rows)::value>(span, queries_, scores); });
+      with_rows<Context::kMostRows>(tile_->rows, [&](auto rows) {
+        context.template multiply_keys<decltype(rows)::value>(span, queries_, scores);
+      });
       weigh(span, scores, out);
-      with_rows(tile_->rows,
-                [&](auto rows) { context.template multiply_values<decltype(rows)::value>(span, scores, out); });
+      with_rows<Context::kMostRows>(
+          tile_->rows, [&](auto rows) { context.template multiply_values<decltype(rows)::value>(span, scores, out); });
     }
   }
 
@@ -204,8 +210,8 @@ class TileAttention {
 
   const Attention* a_;
   const QueryTile* tile_;
-  int64_t tokens_[kQueryRows<Element>], heads_[kQueryRows<Element>];
-  alignas(kCacheLine) float queries_[kQueryRows<Element> * kQueryStride];
+  int64_t tokens_[kMostQueryRows<Element>], heads_[kMostQueryRows<Element>];
+  alignas(kCacheLine) float queries_[kMostQueryRows<Element> * kQueryStride];
 };
 
 }  // namespace pallasite

@@ -13,9 +13,11 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#define INLINE_LAMBDA __attribute__((always_inline))
 #define NOINLINE __attribute__((noinline))
 #define UNROLLED_FOR _Pragma("GCC unroll 16") for
 #define TWICE_UNROLLED_FOR _Pragma("GCC unroll 2") for
+#define NEVER_UNROLLED_FOR _Pragma("GCC unroll 1") for
 
 namespace pallasite {
 

@@ -213,6 +213,20 @@ def test_attention_in_bfloat16_is_off_by_no_more_than_the_rounding_of_its_weight
     assert attention_error(EVERY_BUILD[name], spec, "bfloat16") < 2**-9
 
 
+@pytest.mark.parametrize("cache_dtype", ["float16", "int8"])
+@pytest.mark.parametrize("name", ONE_OF_EACH_WIDTH)
+def test_a_few_tokens_have_the_bits_that_they_have_in_a_prompt(name, cache_dtype):
+    """Three heads share each KV head, so these are tiles of one pass, tiles of two, and several tiles."""
+    ops, spec, length = ONE_OF_EACH_WIDTH[name], AttentionSpec(6, 2, 22, 0.2, window=290), 300
+    qkv, tables = normal(length, 10 * spec.head_size), np.arange(10)[None]
+    attention, pages = jax.jit(ops.attention, static_argnums=4), ops.new_pages(10, spec.kv_shape, cache_dtype)
+    whole, pages = attention(qkv, None, pages, flat_batch([(0, length)], tables, length)[0], spec)
+    for count in range(1, 10):
+        batch, _, _ = flat_batch([(length - count, length)], tables, length)
+        few, pages = attention(np.roll(qkv, count, axis=0), None, pages, batch, spec)
+        np.testing.assert_array_equal(few[:count], whole[-count:])
+
+
 def attention_error(ops, spec, cache_dtype):
     """The largest of several steps, which read and decode three sequences."""
     lengths, errors = (530, 33, 65), []
