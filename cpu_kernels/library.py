@@ -45,7 +45,7 @@ class Library:
     instruction_set: str
     panel_width: int
     threads: int
-    may_round_inputs: bool = False  # to 16 bits, in the builds that multiply those faster
+    may_round_inputs: bool = False  # to 16 bits in the builds that multiply those faster, and to bytes for NF4
 
     def target(self, kernel: str) -> str:
         return f"pallasite_{self.instruction_set}_{kernel}"

@@ -43,7 +43,7 @@ class Loop:
         self._last_step_time = 0.0
 
     def add(self, sequence: Sequence) -> None:
-        """It does not wait behind the steps that a lone sequence has queued ahead."""
+        """Steps that a lone sequence has queued ahead are taken back, so that the new one need not wait for them."""
         self.scheduler.add(sequence)
         while len(self.queued) > self.runner.steps_ahead and self.runner.withdraw(self.queued[-1].step):
             [chunk] = self.queued.pop().step.plan.chunks
@@ -55,6 +55,7 @@ class Loop:
         updates = []
         if len(queued) <= runner.steps_ahead:
             updates = self._queue_step()
+            # Updates mean that the host has had to wait, and their tokens should not wait for more planning.
             while queued and not updates and runner.may_queue_behind(queued[-1].step, len(queued)):
                 updates = self._queue_step()
         if len(queued) > runner.steps_ahead:

@@ -96,7 +96,8 @@ class ModelRunner:
 
     def may_queue_behind(self, step: Step, num_queued: int) -> bool:
         """Whether to plan another step right after this one, while Python's code is still in the caches."""
-        if not step.decode_call or num_queued > self._steps_at_once:
+        num_behind_running = num_queued - 1
+        if not step.decode_call or num_behind_running >= self._steps_at_once:
             return False
         sequence = step.plan.chunks[0].sequence
         return step.decode_call.has_room and sequence.num_tokens < sequence.max_length

@@ -163,9 +163,10 @@ def _may_round(library: Library, matrix: AnyMatrix) -> bool:
 def _suits_fixed_point(
     codes: Shaped[np.ndarray, "*experts outputs inputs"], scales: Float[np.ndarray, "*experts outputs groups"]
 ) -> UInt8[np.ndarray, "*experts outputs 1"]:
-    """Whether each row reaches the large fp8 codes of its coarsest scale. Where rows share a scale, one may not."""
+    """Whether each row reaches the large fp8 codes of its largest scale. Where rows share a scale, one may not."""
     groups = codes.reshape(*scales.shape, -1)
-    top_bits = np.maximum(groups.view(np.uint8).max(-1) & 0x7F, groups.view(np.int8).max(-1))  # of either sign
+    # Bits are far faster to compare than fp8. As unsigned, the largest negative code wins; as signed, the positive one.
+    top_bits = np.maximum(groups.view(np.uint8).max(-1) & 0x7F, groups.view(np.int8).max(-1))
     top_codes = top_bits.astype(np.uint8).view(codes.dtype).astype(np.float32)
     used_scales = np.abs(scales) * (top_codes > 0)
     suits = ((top_codes * used_scales).max(-1) >= LEAST_TOP_FP8_CODE * used_scales.max(-1)).all(-1)
@@ -186,6 +187,7 @@ def _panel_layout(library: Library, matrix: AnyMatrix) -> panels.Layout:
     codes = arrays.pop("codes")
     parts = {name: panels.Part(row.dtype, row.length, word=row.dtype.itemsize) for name, row in arrays.items()}
     if matrix.format.code_type == FP8.code_type and library.instruction_set in FIXED_POINT_BUILDS:
+        # matmul_fixed_point.h looks for it right behind the scales.
         parts["suits_fixed_point"] = panels.Part(np.uint8, 1, word=1)
     parts["codes"] = panels.Part(codes.dtype, codes.length, word=_kernel(matrix.format).word_bytes)
     return panels.Layout(parts, library.panel_width)
