@@ -5,6 +5,8 @@
 
 #if defined(PALLASITE_BF16)
 #include "attention_bfloat16.h"
+#elif defined(PALLASITE_AVX2)
+#include "attention_fixed_point.h"
 #endif
 
 namespace pallasite {
@@ -153,6 +155,9 @@ void attend_to(const Attention& a) {
 void attend(const Attention& a) {
 #if defined(PALLASITE_BF16)
   if (a.format == CacheType::kBfloat16) return attend_to<Bfloat16>(a);
+#elif defined(PALLASITE_AVX2)
+  if (a.format == CacheType::kInt16) return attend_to<InSquares<int16_t>>(a);
+  if (holds_bytes_in_squares(a)) return attend_to<InSquares<int8_t>>(a);
 #endif
   with_element(a.format, [&](auto* element) { attend_to<std::remove_pointer_t<decltype(element)>>(a); });
 }

@@ -5,9 +5,9 @@
 
 namespace pallasite {
 
-// The numbers are those of CACHE_TYPES in calls/attention.py. Only the builds that multiply bfloat16 take it, and its
-// pages have a layout of their own: see attention_bfloat16.h.
-enum class CacheType : int32_t { kFloat32 = 0, kBfloat16 = 1, kFloat16 = 2, kInt8 = 3, kFp8 = 5 };
+// The numbers are those of CACHE_TYPES in calls/attention.py, which says what builds take each. Some have layouts of
+// their own: see attention_bfloat16.h and cache_fixed_point.h.
+enum class CacheType : int32_t { kFloat32 = 0, kBfloat16 = 1, kFloat16 = 2, kInt8 = 3, kInt16 = 4, kFp8 = 5 };
 
 constexpr int kPageSize = 32;
 

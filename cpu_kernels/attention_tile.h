@@ -78,6 +78,19 @@ struct HeadPages {
 // A tile's rotated queries, or its scores in one span. Rows lie off each other's cache sets.
 constexpr int kQueryStride = kMaxHeadSize + kLanes, kScoreStride = kSpan + kLanes;
 
+// A tile's queries, as the products with this kind of cache read them.
+template <class Element>
+class Queries {
+ public:
+  void load(const Attention& a, int64_t token, int64_t head, int row) {
+    copy_rotated(a, token, head, rotated_ + row * kQueryStride);
+  }
+  const float* rows() const { return rotated_; }
+
+ private:
+  alignas(kCacheLine) float rotated_[kMostQueryRows<Element> * kQueryStride];
+};
+
 template <class Element>
 class TileAttention {
  public:
@@ -91,8 +104,7 @@ class TileAttention {
   }
 
   void load_queries() {
-    for (int row = 0; row < tile_->rows; row++)
-      copy_rotated(*a_, tokens_[row], heads_[row], queries_ + row * kQueryStride);
+    for (int row = 0; row < tile_->rows; row++) queries_.load(*a_, tokens_[row], heads_[row], row);
   }
 
   // `context` multiplies by the span's keys and values, wherever it holds them.
@@ -100,12 +112,12 @@ class TileAttention {
   void attend_span(Span span, Context& context, Partials out) const {
     alignas(kCacheLine) float scores[kMostQueryRows<Element> * kScoreStride];
     if constexpr (kInPairs<Element>) {
-      context.multiply_keys(tile_->rows, span, queries_, scores);
+      context.multiply_keys(tile_->rows, span, queries_.rows(), scores);
       weigh(span, scores, out);
       context.multiply_values(tile_->rows, span, scores, out);
     } else {
       with_rows<Context::kMostRows>(tile_->rows, [&](auto rows) {
-        context.template multiply_keys<decltype(rows)::value>(span, queries_, scores);
+        context.template multiply_keys<decltype(rows)::value>(span, queries_.rows(), scores);
       });
       weigh(span, scores, out);
       with_rows<Context::kMostRows>(
@@ -142,7 +154,7 @@ class TileAttention {
   }
 
  private:
-  static constexpr bool kScaled = sizeof(Element) == 1;
+  static constexpr bool kScaled = sizeof(Element) == 1 && !kInSquares<Element>;  // those products do their own scaling
   static constexpr float kCodeScale = std::is_same_v<Element, Fp8> ? kFp8Scale : 1;
 
   // Turns products into softmax weights, which are exactly zero for the keys that a row does not see.
@@ -195,7 +207,7 @@ class TileAttention {
       constexpr int kCount = decltype(count)::value;
       Floats weights[kCount];
       UNROLLED_FOR (int at = 0; at < kCount; at++) weights[at] = load(scores + position + at * kLanes) - peak;
-      kInPairs<Element> ? exponentiate_roughly(weights) : exponentiate(weights);
+      kInPairs<Element> || kInSquares<Element> ? exponentiate_roughly(weights) : exponentiate(weights);
       UNROLLED_FOR (Floats weight : weights) {
         totals += weight;
         if constexpr (kScaled) weight *= load(a_->value_scales + head.scale_slot(position));
@@ -211,7 +223,7 @@ class TileAttention {
   const Attention* a_;
   const QueryTile* tile_;
   int64_t tokens_[kMostQueryRows<Element>], heads_[kMostQueryRows<Element>];
-  alignas(kCacheLine) float queries_[kMostQueryRows<Element> * kQueryStride];
+  Queries<Element> queries_;
 };
 
 }  // namespace pallasite

@@ -6,6 +6,16 @@
 
 namespace pallasite {
 
+// An element of the pages of cache_fixed_point.h.
+template <class Code>
+struct InSquares {
+  Code code;
+};
+template <class Element>
+constexpr bool kInSquares = false;
+template <class Code>
+constexpr bool kInSquares<InSquares<Code>> = true;
+
 // Calls `body` with a null pointer of the cache's element type.
 template <class Body>
 void with_element(CacheType format, Body body) {

@@ -9,19 +9,12 @@
 #include "byte_products.h"
 #include "fixed_point.h"
 #include "matmul_scales.h"
+#include "short_products.h"
 
 namespace pallasite {
 
 constexpr int kPairsInOctet = fixed_point::Octet::kInputs / 2, kOctetsInGroup = kGroup / fixed_point::Octet::kInputs;
 
-INLINE Ints add_dot_i16(Ints sum, Ints w, Ints x) {
-  // GCC would copy the sum to another register and back.
-  asm volatile("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16((__m256i)w, (__m256i)x)));
-  return sum;
-}
-INLINE Ints to_shorts(Ints first, Ints second) {
-  return (Ints)_mm256_permute4x64_epi64(_mm256_packs_epi32((__m256i)first, (__m256i)second), _MM_SHUFFLE(3, 1, 2, 0));
-}
 INLINE Ints repeated_table(const int8_t (&table)[16]) {
   return (Ints)_mm256_broadcastsi128_si256(read<__m128i>(table));
 }

@@ -79,7 +79,7 @@ INLINE void exponentiate(Floats (&x)[Count]) {
   UNROLLED_FOR (int at = 0; at < Count; at++) x[at] = series[at] * power[at];
 }
 
-// The same to one part in 10,000, by a minimax cubic, for results that will be rounded to bfloat16.
+// The same to one part in 10,000, by a minimax cubic, for results that will be rounded to 16 bits.
 template <int Count>
 INLINE void exponentiate_roughly(Floats (&x)[Count]) {
   Floats power[Count], rest[Count], series[Count];

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from pallasite.cpu_kernels.builds import BFLOAT16_BUILDS, FIXED_POINT_BUILDS, INSTRUCTION_SETS
 from pallasite.cpu_kernels.calls.buffers import floats, optional
 from pallasite.cpu_kernels.library import Library
 
@@ -16,15 +17,22 @@ PAGE_SIZE = 32
 class CacheType(NamedTuple):
     number: int  # in attention.h's `CacheType`
     held_as: type  # XLA sees only the bits of the narrow floats
+    builds: Sequence[str] = INSTRUCTION_SETS  # that take it; a type of only some builds needs heads of whole panels
 
 
 CACHE_TYPES = {
     "float32": CacheType(number=0, held_as=np.float32),
-    "bfloat16": CacheType(number=1, held_as=np.int16),  # in BFLOAT16_BUILDS alone, for heads of whole panels
+    "bfloat16": CacheType(number=1, held_as=np.int16, builds=BFLOAT16_BUILDS),
     "float16": CacheType(number=2, held_as=np.uint16),
     "int8": CacheType(number=3, held_as=np.int8),
+    "int16": CacheType(number=4, held_as=np.int16, builds=FIXED_POINT_BUILDS),
     "fp8": CacheType(number=5, held_as=np.uint8),
 }
+
+
+def cache_type_of(library: Library, keys: Array) -> CacheType:
+    taken = (each for each in CACHE_TYPES.values() if library.instruction_set in each.builds)
+    return next(each for each in taken if each.held_as == keys.dtype)
 
 
 def attention(
@@ -50,7 +58,6 @@ def attention(
     """The result and the pool, updated in place. `pool` is keys and values, and then their scales if they have any."""
     keys = pool[0]
     parts = keys.shape[1] * keys.shape[2] // (kv_heads * head_size)  # each page of the arrays may be several of ours
-    cache_type = next(each for each in CACHE_TYPES.values() if each.held_as == keys.dtype)
     inputs = [qkv, *map(optional, (cos, sin, slopes, sinks)), positions, token_pages, query_starts, page_table]
     results = [floats(len(qkv), heads * head_size), *(jax.ShapeDtypeStruct(part.shape, part.dtype) for part in pool)]
     pool_aliases = {len(inputs) + index: 1 + index for index in range(len(pool))}
@@ -58,7 +65,7 @@ def attention(
     attended, *updated_pool = call(
         *inputs,
         *pool,
-        format=np.int32(cache_type.number),
+        format=np.int32(cache_type_of(library, keys).number),
         kv_heads=np.int32(kv_heads),
         head_size=np.int32(head_size),
         value_width=np.int32(head_size + -head_size % library.panel_width),

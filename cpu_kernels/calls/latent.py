@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from pallasite.cpu_kernels.calls.attention import CACHE_TYPES
+from pallasite.cpu_kernels.calls.attention import cache_type_of
 from pallasite.cpu_kernels.calls.buffers import floats
 from pallasite.cpu_kernels.library import Library
 
@@ -37,7 +37,6 @@ def latent_attention(
 
     With `shifts`, the pool is followed by what each head attended to in the latents' space, in their shape.
     """
-    cache_type = next(each for each in CACHE_TYPES.values() if each.held_as == pool[0].dtype)
     inputs = [queries, latents, rotary_keys, up, cos, sin, positions, token_pages, query_starts, page_table]
     kernel = "latent_attention" if shifts is None else "shifted_latent_attention"
     pool = pool if shifts is None else [*pool, shifts]
@@ -52,6 +51,6 @@ def latent_attention(
         scale=np.float32(scale),
         interleaved=np.bool_(interleaved),
         weight_type=np.int32(WEIGHT_TYPES[up.dtype.name]),
-        format=np.int32(cache_type.number),
+        format=np.int32(cache_type_of(library, pool[0]).number),
     )
     return attended, updated_pool

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pallasite.cpu_kernels import library
-from pallasite.cpu_kernels.builds import BFLOAT16_BUILDS
+from pallasite.cpu_kernels.builds import BFLOAT16_BUILDS, FIXED_POINT_BUILDS
 from pallasite.model.errors import OptionError
 from pallasite.model.ops import cards
 from pallasite.model.ops.attention_types import AttentionSpec
@@ -16,7 +16,6 @@ from pallasite.model.ops.mixer_specs import MixerSpec
 from pallasite.model.ops.reference import Ops
 
 KERNELS_BY_PLATFORM = {"cpu": library.INSTRUCTION_SETS, "gpu": ("triton", "mosaic")}
-BFLOAT16_STEP = 32  # numbers in an AVX-512 vector, or in a row of an AMX tile
 
 
 class Types(NamedTuple):
@@ -72,14 +71,14 @@ def choose_ops(
 
 def choose_cache(ops: Ops, types: Types, specs: Sequence[MixerSpec]) -> str:
     """`types.cache`, unless the kernels are much faster on another type of its size."""
-    multiplies_bfloat16 = isinstance(ops, CpuOps) and ops.library.instruction_set in BFLOAT16_BUILDS
-    if not multiplies_bfloat16 or (types.weights, types.cache) != ("bfloat16", "float16"):
-        return types.cache
     paged = [spec for spec in specs if isinstance(spec, AttentionSpec | LatentSpec)]
-    return "bfloat16" if paged and all(map(_gains_from_bfloat16, paged)) else types.cache
-
-
-def _gains_from_bfloat16(spec: MixerSpec) -> bool:
-    if not isinstance(spec, AttentionSpec):
-        return False
-    return spec.head_size % BFLOAT16_STEP == 0 and spec.heads * spec.head_size > MOST_OUTPUTS_UNROUNDED
+    if not isinstance(ops, CpuOps) or types.cache != "float16" or not paged:
+        return types.cache
+    build, panel_width = ops.library.instruction_set, ops.library.panel_width
+    heads = [spec for spec in paged if isinstance(spec, AttentionSpec) and spec.head_size % panel_width == 0]
+    if heads != paged:  # only float16 pages hold latents, or heads that end within a panel
+        return types.cache
+    if build in FIXED_POINT_BUILDS:
+        return "int16"
+    is_wide = all(spec.heads * spec.head_size > MOST_OUTPUTS_UNROUNDED for spec in heads)
+    return "bfloat16" if build in BFLOAT16_BUILDS and types.weights == "bfloat16" and is_wide else types.cache

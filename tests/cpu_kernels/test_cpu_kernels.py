@@ -1,4 +1,4 @@
-"""Every build of the native kernels that this processor can run, against float64 arithmetic and the reference."""
+"""The products, norms and activations of every build that runs here, against float64 and the reference."""
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,7 @@ from scipy import special
 from pallasite.model.formats.matrix import Matrix
 from pallasite.model.formats.quantize import quantize
 from pallasite.model.formats.weight_format import FORMATS, INT8
-from pallasite.model.ops.attention_types import AttentionSpec, Rotation
-from pallasite.model.ops.batch import ExpertBatch, FlatBatch, RowBatch
+from pallasite.model.ops.batch import ExpertBatch, RowBatch
 from pallasite.model.ops.cpu import PlainCpuOps
 from pallasite.model.ops.reference import Activation, Ops
 
@@ -152,97 +151,3 @@ def test_activating_within_a_product_gives_the_bits_of_activating_after_it(name,
     for count in (1, 16, 70):
         for within, after in both_ways(packed, live(count)):
             np.testing.assert_array_equal(np.asarray(within)[:count], np.asarray(after)[:count])
-
-
-def dense_attention(qkv, angles, spec, cache_dtype):
-    """One whole sequence, in float64, with keys and values rounded as the cache rounds them."""
-
-    def rotated(x):
-        low, high, cos, sin = *np.split(x, 2, -1), np.cos(angles)[:, None], np.sin(angles)[:, None]
-        return np.concatenate([low * cos - high * sin, high * cos + low * sin], -1)
-
-    def cached(x):
-        if "float" in cache_dtype:
-            return x.astype(jnp.dtype(cache_dtype)).astype(float)
-        scale = np.abs(x).max(-1, keepdims=True) / (127 if cache_dtype == "int8" else 448)
-        return (np.rint(x / scale) if cache_dtype == "int8" else (x / scale).astype(jnp.float8_e4m3fn)) * scale.astype(
-            float
-        )
-
-    q, k, v = np.split(qkv.reshape(len(qkv), -1, spec.head_size), [spec.heads, spec.heads + spec.kv_heads], 1)
-    k, v = (np.repeat(cached(x), spec.heads // spec.kv_heads, 1).swapaxes(0, 1) for x in (rotated(k), v))
-    as_multiplied = cached if cache_dtype == "bfloat16" else np.asarray
-    scores = as_multiplied(rotated(q)).swapaxes(0, 1) @ k.swapaxes(1, 2) * spec.scale
-    scores = spec.soft_cap * np.tanh(scores / spec.soft_cap) if spec.soft_cap else scores
-    distance = np.arange(len(q)) - np.arange(len(q))[:, None]
-    scores = scores + np.reshape(spec.alibi_slopes or 0, (-1, 1, 1)) * distance
-    weights = np.exp(scores) * ((distance <= 0) & (distance > -(spec.window or 1e9)))
-    return (weights @ v / weights.sum(-1, keepdims=True)).swapaxes(0, 1).reshape(len(q), -1)
-
-
-def flat_batch(runs, tables, tokens):
-    positions = np.concatenate([np.arange(*run) for run in runs])
-    ids = np.repeat(np.arange(len(runs)), [end - start for start, end in runs])
-    starts = np.cumsum([0, *(end - start for start, end in runs)])
-    padding = (0, tokens - len(ids))
-    pages = np.pad(tables[ids, positions // 32], padding, constant_values=-1)
-    fields = np.pad(positions, padding), np.pad(ids, padding), pages, starts, [end for _, end in runs], tables
-    return FlatBatch(*(np.asarray(field, np.int32) for field in fields)), ids, positions
-
-
-ATTENTION_CASES = [
-    (AttentionSpec(6, 2, 24, 0.2), "float32"),
-    (AttentionSpec(14, 1, 80, 0.1, window=70), "float16"),
-    (AttentionSpec(3, 3, 64, 0.3, soft_cap=2.0, alibi_slopes=(0.5, 0.01, 0.002)), "int8"),
-    (AttentionSpec(4, 2, 128, 0.1, window=300), "fp8"),
-]
-
-
-@pytest.mark.parametrize(("spec", "cache_dtype"), ATTENTION_CASES, ids=[dtype for _, dtype in ATTENTION_CASES])
-@pytest.mark.parametrize("name", [*ONE_OF_EACH_WIDTH, "xla-cpu"])
-def test_paged_attention_matches_dense_attention_with_nan_in_unused_pages(name, spec, cache_dtype):
-    # A key that lies on a rounding boundary may fall either way, so the error is taken over the whole batch.
-    assert attention_error(ALL_OPS[name], spec, cache_dtype) < 2e-4
-
-
-@pytest.mark.parametrize("name", ROUNDING_BUILDS)
-@pytest.mark.parametrize(
-    "spec", [AttentionSpec(15, 5, 64, 0.2), AttentionSpec(2, 2, 96, 0.1, 70, soft_cap=2.0, alibi_slopes=(0.5, 0.01))]
-)
-def test_attention_in_bfloat16_is_off_by_no_more_than_the_rounding_of_its_weights(name, spec):
-    assert attention_error(EVERY_BUILD[name], spec, "bfloat16") < 2**-9
-
-
-@pytest.mark.parametrize("cache_dtype", ["float16", "int8"])
-@pytest.mark.parametrize("name", ONE_OF_EACH_WIDTH)
-def test_a_few_tokens_have_the_bits_that_they_have_in_a_prompt(name, cache_dtype):
-    """Three heads share each KV head, so these are tiles of one pass, tiles of two, and several tiles."""
-    ops, spec, length = ONE_OF_EACH_WIDTH[name], AttentionSpec(6, 2, 22, 0.2, window=290), 300
-    qkv, tables = normal(length, 10 * spec.head_size), np.arange(10)[None]
-    attention, pages = jax.jit(ops.attention, static_argnums=4), ops.new_pages(10, spec.kv_shape, cache_dtype)
-    whole, pages = attention(qkv, None, pages, flat_batch([(0, length)], tables, length)[0], spec)
-    for count in range(1, 10):
-        batch, _, _ = flat_batch([(length - count, length)], tables, length)
-        few, pages = attention(np.roll(qkv, count, axis=0), None, pages, batch, spec)
-        np.testing.assert_array_equal(few[:count], whole[-count:])
-
-
-def attention_error(ops, spec, cache_dtype):
-    """The largest of several steps, which read and decode three sequences."""
-    lengths, errors = (530, 33, 65), []
-    qkv = normal(3, 530, (spec.heads + 2 * spec.kv_heads) * spec.head_size)
-    angles = normal(530, spec.head_size // 2)
-    expected = [dense_attention(qkv[s, :n], angles[:n], spec, cache_dtype) for s, n in enumerate(lengths)]
-    tables = np.random.default_rng(0).permutation(54).reshape(3, 18)
-    all_ones = lambda part: np.full(part.nbytes, 255, np.uint8).view(part.dtype).reshape(part.shape)  # noqa: E731
-    pages = jax.tree.map(all_ones, ops.new_pages(54, spec.kv_shape, cache_dtype))  # NaN in every float format
-    steps = [[(0, 255), (0, 1), (0, 0)], [(255, 256), (1, 32), (0, 64)], [(256, 529), (32, 32), (64, 65)]]
-    for runs in [*steps, [(529, 530), (32, 33), (65, 65)]]:
-        tokens = 288 if runs in steps else 4
-        batch, ids, positions = flat_batch(runs, tables, tokens)
-        rows = np.pad(qkv[ids, positions], ((0, tokens - len(ids)), (0, 0)), constant_values=np.nan)
-        rotation = Rotation(np.cos(angles[batch.positions]), np.sin(angles[batch.positions]))
-        attended, pages = jax.jit(ops.attention, static_argnums=4)(rows, rotation, pages, batch, spec)
-        wanted = np.stack([expected[s][p] for s, p in zip(ids, positions, strict=True)])
-        errors.append(np.linalg.norm(np.asarray(attended)[: len(ids)] - wanted) / np.linalg.norm(wanted))
-    return np.max(errors)

@@ -6,6 +6,8 @@ import tiny
 from builds import FIXED_POINT_BUILDS, ROUNDING_BUILDS
 
 from pallasite import LLM, SamplingParams
+from pallasite.llm import engine_of
+from pallasite.model.checkpoints import loading
 
 WIDE = {
     "hidden_size": 544,
@@ -35,10 +37,20 @@ def test_a_decoded_token_has_the_bits_that_it_has_in_any_chunk_of_a_prompt(folde
         assert scores[-40:].tolist() == decoded
 
 
-def test_rounding_costs_little_and_float32_has_none(folder, build):
+def test_rounding_costs_little_and_float32_has_none(folder, build, monkeypatch):
     def error(kernels=build, **options):
         return np.abs(LLM(folder, kernels=kernels, **options).score(PROMPTS[0])[0] - exact).mean()
 
     [exact] = LLM(folder, kernels="xla", dtype="float32").score(PROMPTS[0])
     assert error(dtype="float32") < 1e-4 < error() < (0.002 if build in FIXED_POINT_BUILDS else 0.02)
-    assert error() > 1.2 * error(kernels="portable")  # which rounds only its cache
+    monkeypatch.setattr(loading, "choose_cache", lambda *_: "float16")
+    assert error() > 1.2 * error(kernels="portable")  # which rounds only that cache
+
+
+def test_the_cache_has_the_type_that_the_build_multiplies(folder, tmp_path, build):
+    def cache_dtype(folder, **options):
+        return engine_of(LLM(folder, kernels=build, **options)).model.cache_dtype
+
+    assert cache_dtype(folder) == ("int16" if build in FIXED_POINT_BUILDS else "bfloat16")
+    assert cache_dtype(folder, dtype="float32") == "float32"
+    assert cache_dtype(tiny.write_llama(tmp_path, **WIDE | {"head_dim": 72})) == "float16"

@@ -1,0 +1,82 @@
+// Pages of integers for AVX2, laid out as its 16-bit products read them.
+//
+// One KV head of kPanel positions is a row of squares, each of kPanel elements. A square is [inputs / 2, outputs, 2].
+// The inputs of keys are their elements, and the inputs of values are their positions.
+#pragma once
+
+#include <cmath>
+
+#include "cache.h"
+#include "short_products.h"
+
+namespace pallasite {
+
+constexpr int kSquareSize = kPanel * kPanel;
+
+constexpr int place_in_square(int input, int output) { return (input / 2 * kPanel + output) * 2 + input % 2; }
+
+inline bool holds_bytes_in_squares(const Attention& a) {
+  return a.format == CacheType::kInt8 && a.head_size % kPanel == 0;
+}
+
+// A dot product is at most the product of its vectors' lengths. With this length, rounding included, it fits in 32
+// bits.
+constexpr float kLongestHead = 46300, kLargestShort = 32760;
+// Values leave room for the softmax weights that multiply them.
+constexpr float kLargestValueCode = 8191;
+
+// The finest step for the codes of a query or a key.
+INLINE float step_of_head(const float* x, int64_t size) {
+  Floats squares{};
+  for (int64_t at = 0; at < size; at += kLanes) squares = fma(load(x + at), load(x + at), squares);
+  return std::max({std::sqrt(sum_lanes(squares)) / kLongestHead, largest_magnitude(x, size) / kLargestShort, 0x1p-60f});
+}
+
+// The step of a 16-bit key or value, in a byte: six bits of exponent and two of mantissa. A token's two such bytes are
+// the lowest bits of its key's first sixteen codes. So this cache holds as many tokens as one of float16.
+class StepByte {
+ public:
+  static int at_least(float step) {
+    const int byte = divide_up(read<uint32_t>(&step) & 0x7fffffff, 1 << kShift) - (kLeastExponent << 2);
+    return byte >= kFirstInfinite ? kNotANumber : std::max(byte, 0);
+  }
+
+  // Of each lane's lowest byte. It is read as one of the largest floats, so that its last exponent means "not finite".
+  static INLINE Floats steps(Ints bytes) { return (Floats)((bytes & 0xff) << kShift | 192 << 23) * 0x1p-108f; }
+
+ private:
+  static constexpr int kShift = 21, kLeastExponent = 192 - 108, kFirstInfinite = 252, kNotANumber = 255;
+};
+
+// The key's byte takes the even codes, and the value's the odd ones.
+INLINE void round_key(const float* key, int64_t size, int key_byte, int value_byte, int16_t* codes) {
+  const Floats inverse = 1 / StepByte::steps(splat(key_byte));
+  const Ints bytes = select((lane_ids() & 1) == 0, splat(key_byte), splat(value_byte));
+  const auto rounded = [&](int64_t at) {
+    const Floats exact = load(key + at) * inverse;
+    if (at >= kPanel) return round_to_ints(exact);
+    const Ints last_bits = bytes >> (lane_ids() + int32_t(at)) / 2 & 1;
+    return 2 * round_to_ints((exact - to_floats(last_bits)) * 0.5f) + last_bits;
+  };
+  // A NaN must not saturate, which would change the last bit.
+  const auto code = [&](int64_t at) { return rounded(at) << 16 >> 16; };
+  for (int64_t at = 0; at < size; at += kPanel) write(codes + at, to_shorts(code(at), code(at + kLanes)));
+}
+
+INLINE void round_to_shorts(const float* x, int64_t size, float step, void* codes) {
+  const float inverse = 1 / step;
+  const auto rounded = [&](int64_t at) { return round_to_ints(load(x + at) * inverse); };
+  for (int64_t at = 0; at < size; at += kPanel)
+    write(static_cast<int16_t*>(codes) + at, to_shorts(rounded(at), rounded(at + kLanes)));
+}
+
+// The bytes of a vector of positions, from their place in the first square of the keys: the key's is each lane's
+// lowest, and the value's its third.
+INLINE Ints step_bytes_of(const int16_t* keys) {
+  Ints bytes{};
+  UNROLLED_FOR (int bit = 0; bit < 8; bit++)
+    bytes |= (load_shorts(keys + place_in_square(2 * bit, 0)) & 0x00010001) << bit;
+  return bytes;
+}
+
+}  // namespace pallasite
