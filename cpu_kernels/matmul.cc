@@ -1,9 +1,16 @@
 // y = x @ weights.T, from one row to a whole prefill, straight from the packed weights.
 #include "matmul.h"
 
-#include "matmul_loop.h"
+#include "matmul_streams.h"
 
 namespace pallasite {
+
+int parts_read_together(int64_t rows, const PackedMatrix& weights, const Results& results) {
+  const bool has_scheme = weights.format == WeightFormat::kScaledIntegers ||
+                          weights.format == WeightFormat::kScaledIntegerLevels ||
+                          weights.format == WeightFormat::kScaledFloatLevels;
+  return reads_in_streams(rows, weights) && !has_scheme ? kStreams : results.halves();
+}
 
 void matmul(const float* x, int64_t rows, const PackedMatrix& weights, const Results& results) {
   if (rows == 0) return;

@@ -81,6 +81,9 @@ struct Results {
   int halves() const { return gated ? 2 : 1; }
 };
 
+// Into how many equal parts a product cuts the matrix, to read them side by side.
+int parts_read_together(int64_t rows, const PackedMatrix& weights, const Results& results);
+
 void matmul(const float* x, int64_t rows, const PackedMatrix& weights, const Results& results);
 
 }  // namespace pallasite

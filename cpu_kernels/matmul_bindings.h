@@ -28,8 +28,9 @@ ffi::Error run_matmul(Any x, Any live, Any panels, Any bias, Out y, int32_t form
   const char* start = data<char>(panels);
   const PackedMatrix weights{WeightFormat(format), outputs,           inputs,         start,
                              panel_bytes,          scheme_of(scheme), levels.begin(), may_round_inputs};
-  matmul(data<float>(x), live_rows(live, x), weights, results);
-  matrix_was_read(start, weights.panel(size(panels, 0)) - start, results.halves());
+  const int64_t rows = live_rows(live, x);
+  matmul(data<float>(x), rows, weights, results);
+  matrix_was_read(start, weights.panel(size(panels, 0)) - start, parts_read_together(rows, weights, results));
   return ffi::Error::Success();
 }
 

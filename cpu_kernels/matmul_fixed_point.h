@@ -9,6 +9,7 @@
 #include "byte_products.h"
 #include "fixed_point.h"
 #include "matmul_scales.h"
+#include "matmul_streams.h"
 #include "short_products.h"
 
 namespace pallasite {
@@ -57,6 +58,7 @@ struct alignas(sizeof(Ints)) FixedPointInputs {
 class Bfloat16Block {
  public:
   static constexpr int kInputs = fixed_point::kBlock, kLongest = fixed_point::kLongestBlock;
+  static constexpr int kBytesInOctet = 2 * sizeof(fixed_point::Octet);
 
   INLINE Bfloat16Block(const Panel& panel, int64_t blocks, int64_t block)
       : steps_(reinterpret_cast<const E8m0*>(panel.codes) + block * kPanel),
@@ -90,7 +92,7 @@ class Bfloat16Block {
 // the largest code's 448. Smaller codes are rounded to steps of 1/32, which would ruin a row that has no large ones.
 class Fp8Block {
  public:
-  static constexpr int kInputs = fixed_point::kBlock;
+  static constexpr int kInputs = fixed_point::kBlock, kBytesInOctet = fixed_point::Octet::kInputs * kPanel;
   static constexpr int kStepsInOne = 32, kLongest = 480 * kStepsInOne * 2 * kLengthOfRounding;
 
   // Packing leaves the answer behind the scales.
@@ -164,6 +166,13 @@ struct FixedPointKernel : PanelKernel {
   struct Dots {
     Ints of[Rows][2] = {};
 
+    INLINE void add_octet(const Group* x, const Block& block, int64_t octet) {
+      block.unpack(octet, [&](int pair, int side, Ints weights) {
+        UNROLLED_FOR (int row = 0; row < Rows; row++)
+          of[row][side] = add_dot_i16(of[row][side], weights, splat(x[row].pairs[octet * kPairsInOctet + pair]));
+      });
+    }
+
     INLINE void add_to(float* sums, const Group* x, const Block& block) const {
       const Floats steps[2] = {block.steps(0), block.steps(1)};
       UNROLLED_FOR (int at = 0; at < 2 * Rows; at++) {
@@ -183,19 +192,26 @@ struct FixedPointKernel : PanelKernel {
       Dots<Rows> dots;
       for (int first = 0; first < x->octets; first += kOctetsInGroup) {
         prefetcher.advance<Rows>(bytes_per_group);
-        UNROLLED_FOR (int within = 0; within < kOctetsInGroup; within++) {
-          const int64_t octet = first + within;
-          block.unpack(octet, [&](int pair, int side, Ints weights) {
-            UNROLLED_FOR (int row = 0; row < Rows; row++) {
-              const Ints inputs = splat(x[row].pairs[octet * kPairsInOctet + pair]);
-              dots.of[row][side] = add_dot_i16(dots.of[row][side], weights, inputs);
-            }
-          });
-        }
+        UNROLLED_FOR (int within = 0; within < kOctetsInGroup; within++) dots.add_octet(x, block, first + within);
       }
       dots.add_to(sums, x, block);
     }
     shared = prefetcher;
+  }
+
+  NOINLINE static void multiply_streams(const Group* x, int64_t blocks, const StreamPanels& panels, StreamSums& sums) {
+    constexpr int kOctetsInBlock = kBlock / fixed_point::Octet::kInputs;
+    for (int64_t index = 0; index < blocks; index++, x++) {
+      Dots<1> dots[kStreams];
+      for (int octet = 0, octets = x->octets; octet < octets; octet++) {
+        UNROLLED_FOR (int stream = 0; stream < kStreams; stream++) {
+          fetch_ahead<Block::kBytesInOctet>(panels[stream], index * kOctetsInBlock + octet);
+          dots[stream].add_octet(x, Block(panels[stream], blocks, index), octet);
+        }
+      }
+      UNROLLED_FOR (int stream = 0; stream < kStreams; stream++)
+        dots[stream].add_to(sums[stream], x, Block(panels[stream], blocks, index));
+    }
   }
 
   template <int Rows>
@@ -249,12 +265,12 @@ struct FixedPointKernel : PanelKernel {
 inline Matmul fixed_point_matmul(const PackedMatrix& weights) {
   if (weights.is_fp8()) {
     if (!weights.may_round_inputs || !Fp8Block::suits(weights)) return nullptr;
-    if (weights.format == WeightFormat::kFp8) return matmul_with<FixedPointKernel<Fp8Block>>;
+    if (weights.format == WeightFormat::kFp8) return streamed_matmul_with<FixedPointKernel<Fp8Block>>;
     const bool has_usual_groups = weights.scheme.group_size == ScaledFp8Block::kInputs;
-    return has_usual_groups ? matmul_with<FixedPointKernel<ScaledFp8Block>> : nullptr;
+    return has_usual_groups ? streamed_matmul_with<FixedPointKernel<ScaledFp8Block>> : nullptr;
   }
   const bool is_fixed_point = weights.directory().layout == Bfloat16Layout::kFixedPoint;
-  return is_fixed_point ? matmul_with<FixedPointKernel<Bfloat16Block>> : nullptr;
+  return is_fixed_point ? streamed_matmul_with<FixedPointKernel<Bfloat16Block>> : nullptr;
 }
 
 }  // namespace pallasite

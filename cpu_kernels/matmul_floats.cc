@@ -82,7 +82,7 @@ Matmul fp8_matmul(int64_t rows) {
 
 Matmul float_matmul(const PackedMatrix& weights, int64_t rows) {
   if (weights.format == WeightFormat::kFloat32)
-    return matmul_with<TileKernel<FloatProducts<float>, StoredWords<float>>>;
+    return streamed_matmul_with<StreamedTileKernel<FloatProducts<float>, StoredWords<float>>>;
   if (weights.format == WeightFormat::kFloat16) return stored_matmul<FloatProducts<Half>, StoredWords<Half>>(rows);
 #if defined(PALLASITE_BF16)
   if (const Matmul in_bfloat16 = bfloat16_matmul(weights, rows)) return in_bfloat16;

@@ -6,7 +6,7 @@
 
 #include "bfloat16_matrix.h"
 #include "compact.h"
-#include "matmul_loop.h"
+#include "matmul_streams.h"
 
 namespace pallasite {
 
@@ -19,6 +19,9 @@ class StoredGroups {
  public:
   INLINE StoredGroups(const Panel& panel, int64_t) : words_(reinterpret_cast<const Word*>(panel.codes)) {}
   INLINE const Word* next() { return std::exchange(words_, words_ + WordsInGroup); }
+  static INLINE const Word* at(const Panel& panel, int64_t group) {
+    return reinterpret_cast<const Word*>(panel.codes) + group * WordsInGroup;
+  }
 
  private:
   const Word* words_;
@@ -121,6 +124,20 @@ struct TileKernel : PanelKernel {
   }
 };
 
+// A TileKernel of stored groups, which one row reads in streams.
+template <class Products, class Groups>
+struct StreamedTileKernel : TileKernel<Products, Groups> {
+  NOINLINE static void multiply_streams(const typename Products::Group* x, int64_t groups, const StreamPanels& panels,
+                                        StreamSums& sums) {
+    Tile<1> tiles[kStreams];
+    for (int64_t group = 0; group < groups; group++, x++) {
+      UNROLLED_FOR (int stream = 0; stream < kStreams; stream++)
+        Products::add(tiles[stream], x, Groups::at(panels[stream], group));
+    }
+    UNROLLED_FOR (int stream = 0; stream < kStreams; stream++) tiles[stream].store(sums[stream], kPanel);
+  }
+};
+
 // The same for weights with a float32 scale for every few groups, whose sums then leave the registers to be scaled.
 template <class Products, class Groups>
 struct ScaledTileKernel : PanelKernel {
@@ -159,7 +176,8 @@ struct ScaledTileKernel : PanelKernel {
 template <class Products, class Groups>
 Matmul stored_matmul(int64_t rows) {
   using OnePass = OnePassKernel<Products, Groups>;
-  return rows > kTileRows && rows <= OnePass::kRows ? matmul_with<OnePass> : matmul_with<TileKernel<Products, Groups>>;
+  if (rows > kTileRows && rows <= OnePass::kRows) return matmul_with<OnePass>;
+  return streamed_matmul_with<StreamedTileKernel<Products, Groups>>;
 }
 
 template <class Products, class Unpacker>

@@ -48,7 +48,7 @@ struct RoundedGroup {
 // One group of a panel's weights, as they are stored.
 struct Int8Block {
   using Group = RoundedGroup<true>;
-  static constexpr int kBytes = kGroup * kPanel;
+  static constexpr int kBytes = kGroup * kPanel, kScaleBytes = 0;
   const char* codes;
 
   INLINE Int8Block(Panel panel, int64_t group) : codes(panel.codes + group * kBytes) {}
@@ -65,7 +65,7 @@ struct Int8Block {
 
 struct Int4Block {
   using Group = RoundedGroup<false>;
-  static constexpr int kBytes = kGroup * kPanel / 2;
+  static constexpr int kBytes = kGroup * kPanel / 2, kScaleBytes = kPanel * (sizeof(Half) + sizeof(uint8_t));
   const char* codes;
   Floats scales[2], zeros[2];
 

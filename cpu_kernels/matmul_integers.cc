@@ -1,5 +1,6 @@
 // Products with int8 and int4 weights. Inputs are rounded to bytes, with a scale for each group of each row.
 #include "matmul_integer_blocks.h"
+#include "matmul_streams.h"
 
 #if defined(PALLASITE_AMX)
 #include "matmul_int8_tiles.h"
@@ -46,6 +47,18 @@ struct IntegerKernel : PanelKernel {
     std::copy_n(sums, Rows * kPanel, out);
   }
 
+  NOINLINE static void multiply_streams(const Group* x, int64_t groups, const StreamPanels& panels, StreamSums& out) {
+    alignas(kCacheLine) StreamSums sums = {};
+    for (int64_t group = 0; group < groups; group++, x++) {
+      UNROLLED_FOR (int stream = 0; stream < kStreams; stream++) {
+        if constexpr (Block::kScaleBytes > 0) fetch_ahead<Block::kBytes + Block::kScaleBytes>(panels[stream], group);
+        const Block block(panels[stream], group);
+        add_rows<1>(block, [&](int step, int side) { return block.weights(step, side); }, x, sums[stream]);
+      }
+    }
+    std::memcpy(out, sums, sizeof sums);
+  }
+
   // More rows share one unpacking.
   NOINLINE static void multiply_many(const Group* x, int rows, int64_t groups, Panel panel, Prefetcher& shared,
                                      float* sums) {
@@ -81,11 +94,11 @@ using Int8Kernel = IntegerKernel<Int8Block>;
 }  // namespace
 
 void matmul_integers(const float* x, int64_t rows, const PackedMatrix& weights, const Results& results) {
-  if (weights.format == WeightFormat::kInt8) return matmul_with<Int8Kernel>(x, rows, weights, results);
+  if (weights.format == WeightFormat::kInt8) return streamed_matmul_with<Int8Kernel>(x, rows, weights, results);
 #if defined(PALLASITE_BF16) && !defined(PALLASITE_AMX)
   if (kIsZen5 && rows >= PairedInt4Kernel::kFewestRows) return matmul_with<PairedInt4Kernel>(x, rows, weights, results);
 #endif
-  matmul_with<IntegerKernel<Int4Block>>(x, rows, weights, results);
+  streamed_matmul_with<IntegerKernel<Int4Block>>(x, rows, weights, results);
 }
 
 }  // namespace pallasite

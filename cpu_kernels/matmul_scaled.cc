@@ -170,7 +170,8 @@ struct Products {
     UNROLLED_FOR (int at = 0; at < 2 * Rows; at++) sums[at / 2][at % 2] = load(out + at * kLanes);
     Prefetcher prefetcher = shared;
     for (int group = 0; group < groups; group++, x += stride) {
-      prefetcher.advance<Rows>(bytes_per_group);
+      // Narrow codes have no instructions to spare, even for one row.
+      prefetcher.advance<When == Widening::kEachStep ? Rows : kTileRows>(bytes_per_group);
       UNROLLED_FOR (int slot = 0; slot < Slots; slot++) {
         const int at = group * Slots + slot;
         add_slot<Rows>(codes, first + group, slot, stretch.scales[at], stretch.offsets[at], x, sums);

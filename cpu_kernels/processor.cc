@@ -52,8 +52,10 @@ bool can_run(std::string_view build) {
 // Intel's vector products of bfloat16 run at half the rate of its float32 ones.
 bool gains_from(std::string_view build) { return build != "avx512_bf16" || __builtin_cpu_is("amd"); }
 
-// It is the first of AMD's with AVX-VNNI.
-bool is_zen5_or_later() { return can_run("avx_vnni") && __builtin_cpu_is("amd"); }
+bool is_amd() {
+  __builtin_cpu_init();
+  return __builtin_cpu_is("amd");
+}
 
 #else
 
@@ -68,13 +70,14 @@ bool can_run([[maybe_unused]] std::string_view build) {
 }
 
 bool gains_from(std::string_view) { return true; }
-bool is_zen5_or_later() { return false; }
+bool is_amd() { return false; }
 
 #endif
 
 }  // namespace
 
-const bool pallasite::kIsZen5 = is_zen5_or_later();
+const bool pallasite::kIsAmd = is_amd();
+const bool pallasite::kIsZen5 = is_amd() && can_run("avx_vnni");  // it is the first of AMD's with those instructions
 
 #pragma GCC visibility push(default)
 extern "C" int pallasite_can_run(const char* build) { return can_run(build); }

@@ -3,6 +3,7 @@
 
 namespace pallasite {
 
+extern const bool kIsAmd;
 // Or a later one of AMD's.
 extern const bool kIsZen5;
 

@@ -1,6 +1,7 @@
 // Stands in for cpu_kernels/processor.cc: a processor with every x86 instruction set, and Zen 5's own kernels.
 #include "processor.h"
 
+const bool pallasite::kIsAmd = true;
 const bool pallasite::kIsZen5 = true;
 
 #pragma GCC visibility push(default)

@@ -4,13 +4,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from builds import EVERY_BUILD, ONE_OF_EACH_WIDTH, ROUNDING_BUILDS, allowed_to_round, as_the_kernel_reads
+from builds import (
+    EVERY_BUILD,
+    FIXED_POINT_BUILDS,
+    ONE_OF_EACH_WIDTH,
+    ROUNDING_BUILDS,
+    allowed_to_round,
+    as_the_kernel_reads,
+)
 from scipy import special
 
+from pallasite.model.formats.catalog import format_named
 from pallasite.model.formats.matrix import Matrix
 from pallasite.model.formats.quantize import quantize
 from pallasite.model.formats.weight_format import FORMATS, INT8
 from pallasite.model.ops.batch import ExpertBatch, RowBatch
+from pallasite.model.ops.checks.products import random_matrix
 from pallasite.model.ops.cpu import PlainCpuOps
 from pallasite.model.ops.reference import Activation, Ops
 
@@ -59,6 +68,19 @@ def test_linear_is_right_and_ignores_padding(name, format):
         padded = np.where(np.arange(140)[:, None] < count, x, np.nan)
         np.testing.assert_array_equal(np.asarray(linear(padded, packed, live(count), bias))[:count], whole[:count])
     np.testing.assert_allclose(jax.jit(ops.linear)(x[:1], packed, live(1), bias), expected[:1], atol=5e-4)
+
+
+@pytest.mark.parametrize("format", ["float32", "float16", "bfloat16", "fp8", "fp8_g128", "int8", "int4"])
+@pytest.mark.parametrize("name", FIXED_POINT_BUILDS)
+def test_a_lone_row_of_a_wide_matrix_has_the_bits_that_it_has_beside_another(name, format):
+    """AMD's processors read it in four streams. These widths end them unevenly, and within a panel."""
+    ops, x = allowed_to_round(name), normal(2, 330)
+    linear = jax.jit(ops.linear, static_argnums=4)
+    for outputs, activation in [(523, None), (544, Activation("silu", gated=True)), (576, Activation("gelu", False))]:
+        packed, bias = ops.pack(random_matrix((outputs, 330), format_named(format))), normal(outputs)
+        alone, beside = (linear(x, packed, live(count), bias, activation)[0] for count in (1, 2))
+        assert np.isfinite(alone).all()
+        np.testing.assert_array_equal(alone, beside)
 
 
 @pytest.mark.parametrize("format", ["bfloat16", "fp8"])
