@@ -41,11 +41,14 @@ class StepByte {
     return byte >= kFirstInfinite ? kNotANumber : std::max(byte, 0);
   }
 
-  // Of each lane's lowest byte. It is read as one of the largest floats, so that its last exponent means "not finite".
-  static INLINE Floats steps(Ints bytes) { return (Floats)((bytes & 0xff) << kShift | 192 << 23) * 0x1p-108f; }
+  // The steps that the lanes' lowest bytes stand for. Each first becomes the low bits of a large float's exponent, so
+  // that its own last exponent is that of a NaN.
+  static INLINE Floats steps(Ints bytes) { return (Floats)((bytes & 0xff) << kShift | kLargeExponent << 23) * kShrink; }
 
  private:
-  static constexpr int kShift = 21, kLeastExponent = 192 - 108, kFirstInfinite = 252, kNotANumber = 255;
+  static constexpr int kShift = 21, kLargeExponent = 256 - 64, kFirstInfinite = 252, kNotANumber = 255;
+  static constexpr float kShrink = 0x1p-108f;  // steps then run from 2^-43 to 2^20
+  static constexpr int kLeastExponent = kLargeExponent - 108;
 };
 
 // The key's byte takes the even codes, and the value's the odd ones.

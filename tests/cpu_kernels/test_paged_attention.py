@@ -97,10 +97,11 @@ SMALL_SPEC = AttentionSpec(2, 1, 64, 0.125)
 QUERIES, KEY, VALUE = slice(0, 2), 2, 3
 
 
-def attend_in_one_chunk(ops, heads, cache_dtype, spec=SMALL_SPEC):
+def attend_in_one_chunk(ops, heads, cache_dtype, spec=SMALL_SPEC, sinks=None):
     tokens, pages = len(heads), ops.new_pages(10, spec.kv_shape, cache_dtype)
     batch, _, _ = flat_batch([(0, tokens)], np.arange(10)[None], tokens)
-    return np.asarray(jax.jit(ops.attention, static_argnums=4)(heads.reshape(tokens, -1), None, pages, batch, spec)[0])
+    attended, _ = jax.jit(ops.attention, static_argnums=4)(heads.reshape(tokens, -1), None, pages, batch, spec, sinks)
+    return np.asarray(attended)
 
 
 def all_alike(heads):
@@ -162,9 +163,26 @@ def test_an_outlier_in_every_key_costs_integers_less_than_float16(name, offset):
 
 
 @on_integer_builds
+@pytest.mark.parametrize("outlier", [30, 100, 300])
+def test_outliers_in_different_channels_cost_in_proportion_to_both_lengths(name, outlier):
+    heads = normal(300, 4, 64)
+    heads[:, QUERIES, 3], heads[:, KEY, 3] = outlier, heads[:, KEY, 3] / outlier
+    heads[:, KEY, 40], heads[:, QUERIES, 40] = outlier, heads[:, QUERIES, 40] / outlier
+    usual_error_of_a_score = SMALL_SPEC.scale * outlier**2 / 100_000
+    assert worst_row_error(EVERY_BUILD[name], heads, "int16") < 5 * usual_error_of_a_score
+
+
+@on_integer_builds
+def test_a_sink_takes_its_share_from_attention_in_integers(name):
+    ops, heads, sinks = EVERY_BUILD[name], normal(300, 4, 64), np.float32([1, 5])
+    expected = attend_in_one_chunk(PlainCpuOps(), heads, "float32", sinks=sinks)
+    np.testing.assert_allclose(attend_in_one_chunk(ops, heads, "int16", sinks=sinks), expected, atol=1e-3)
+
+
+@on_integer_builds
 @pytest.mark.parametrize("head", [KEY, VALUE])
 @pytest.mark.parametrize("wrong", [np.nan, np.inf, 1e12])
-def test_what_integers_cannot_hold_shows_as_nan_until_it_leaves_the_window(name, head, wrong):
+def test_what_integers_cannot_hold_shows_as_nan_and_spares_rows_far_past_its_window(name, head, wrong):
     heads = normal(100, 4, 64)
     heads[0, head, 40] = wrong
     attended = attend_in_one_chunk(EVERY_BUILD[name], heads, "int16", replace(SMALL_SPEC, window=12))

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from tiny import SMOLLM, random_prompt
+from tiny import SMOLLM, random_prompt, write_llama
 
 from pallasite import LLM, SamplingParams
 from pallasite.runtime.execution.memory import page_bytes
@@ -20,12 +20,16 @@ PARAMS = SamplingParams(
         {"dtype": "float32"},
         {"quantization": "int8", "kv_cache_dtype": "int8"},
         {"quantization": "int4", "kernels": "portable"},
+        {"head_dim": 32},  # whole panels, which AVX2 caches as integers
+        pytest.param({"head_dim": 32, "kv_cache_dtype": "int8"}, marks=pytest.mark.slow),
         pytest.param({"quantization": "fp8", "kv_cache_dtype": "fp8"}, marks=pytest.mark.slow),
     ],
-    ids=lambda options: "-".join(options.values()),
+    ids=lambda options: "-".join(map(str, options.values())),
 )
-def test_alone_batched_chunked_cached_and_preempted_give_the_same_bits(tiny_folder, options):
+def test_alone_batched_chunked_cached_and_preempted_give_the_same_bits(tiny_folder, tmp_path, options):
     options = {"model": tiny_folder, **options}
+    if head_dim := options.pop("head_dim", None):
+        options["model"] = write_llama(tmp_path, head_dim=head_dim)
     prompt = random_prompt(250)  # its answer crosses a span of the attention kernel
     roomy = LLM(**options)
     batched = roomy.generate([random_prompt(3, 1), random_prompt(40, 2), prompt, random_prompt(9, 3)], PARAMS)[2]
