@@ -7,6 +7,12 @@
 namespace pallasite {
 namespace {
 
+#if defined(PALLASITE_FIXED_POINT)
+constexpr bool kHasFixedPointLayout = true;
+#else
+constexpr bool kHasFixedPointLayout = false;
+#endif
+
 void pack_plain(Rows matrix, char* packed) {
   const int64_t panel_bytes = matrix.groups() * kGroupWeights * sizeof(Bfloat16);
   write_directory(packed, Bfloat16Layout::kPlain, matrix.panels(), [&](int64_t) { return panel_bytes; });
@@ -29,11 +35,12 @@ const Bfloat16* words_of_panel(const char* packed, int64_t panel, int64_t groups
 
 }  // namespace
 
+bool shrinks_bfloat16(bool may_round) { return (kHasFixedPointLayout && may_round) || kHasCompactLayout; }
+
 void pack_bfloat16(const Bfloat16* weights, int64_t outputs, int64_t inputs, bool may_round, char* packed) {
   const Rows matrix{&weights->bits, outputs, inputs};
-  const Bfloat16Layout layout = preferred_layout(may_round);
-  if (layout == Bfloat16Layout::kCompact && compact::try_to_pack(matrix, packed)) return;
-  if (layout == Bfloat16Layout::kFixedPoint && fixed_point::try_to_pack(matrix, packed)) return;
+  if (kHasFixedPointLayout && may_round && fixed_point::try_to_pack(matrix, packed)) return;
+  if (kHasCompactLayout && compact::try_to_pack(matrix, packed)) return;
   pack_plain(matrix, packed);
 }
 

@@ -1,7 +1,7 @@
 // Matrices of bfloat16. Decoding takes as long as reading them, so x86 builds lay most out in twelve bits a weight.
 //
-// A matrix that does not suit its build's layout keeps all sixteen. Every matrix has room for that, so no shape depends
-// on the weights, and every layout gives them back bit for bit.
+// A matrix that suits none of its build's layouts keeps all sixteen. Every matrix has room for that, so no shape
+// depends on the weights, and every layout gives them back bit for bit.
 #pragma once
 
 #include "matmul.h"
@@ -11,18 +11,14 @@ namespace pallasite {
 
 // On other builds a core may read memory faster than it could expand the weights.
 #if defined(PALLASITE_AVX512)
-constexpr Bfloat16Layout kBestLayout = Bfloat16Layout::kCompact;
-#elif defined(PALLASITE_AVX2)
-constexpr Bfloat16Layout kBestLayout = Bfloat16Layout::kFixedPoint;
+constexpr bool kHasCompactLayout = true;
 #else
-constexpr Bfloat16Layout kBestLayout = Bfloat16Layout::kPlain;
+constexpr bool kHasCompactLayout = false;
 #endif
 
-constexpr Bfloat16Layout preferred_layout(bool may_round) {
-  return kBestLayout == Bfloat16Layout::kFixedPoint && !may_round ? Bfloat16Layout::kPlain : kBestLayout;
-}
-
-// `weights` is [outputs, inputs]. `may_round` is that of the products to come.
+// Whether a matrix that suits a layout takes twelve bits. `may_round` is that of the products to come.
+bool shrinks_bfloat16(bool may_round);
+// `weights` is [outputs, inputs].
 void pack_bfloat16(const Bfloat16* weights, int64_t outputs, int64_t inputs, bool may_round, char* packed);
 // An id outside the matrix gives its nearest row.
 void read_bfloat16_rows(const char* packed, int64_t outputs, int64_t inputs, const int32_t* ids, int64_t count,

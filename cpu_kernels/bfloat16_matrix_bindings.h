@@ -19,9 +19,7 @@ ffi::Error run_bfloat16_rows(Any packed, Any ids, Out rows, int64_t outputs) {
 XLA_FFI_DEFINE_HANDLER_SYMBOL(pallasite_bfloat16_rows, run_bfloat16_rows,
                               ffi::Ffi::Bind().Arg<Any>().Arg<Any>().Ret<Any>().Attr<int64_t>("outputs"));
 
-extern "C" bool pallasite_shrinks_bfloat16(bool may_round) {
-  return preferred_layout(may_round) != Bfloat16Layout::kPlain;
-}
+extern "C" bool pallasite_shrinks_bfloat16(bool may_round) { return shrinks_bfloat16(may_round); }
 
 extern "C" void pallasite_pack_bfloat16(const Bfloat16* weights, int64_t outputs, int64_t inputs, bool may_round,
                                         char* packed) {

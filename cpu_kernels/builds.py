@@ -2,5 +2,6 @@
 
 INSTRUCTION_SETS = ("portable", "dotprod", "avx2", "avx_vnni", "avx512bw", "avx512", "avx512_bf16", "amx")
 BFLOAT16_BUILDS = ("avx512_bf16", "amx")  # they multiply bfloat16 faster than float32
-FIXED_POINT_BUILDS = ("avx2", "avx_vnni")  # they multiply bfloat16 and fp8 weights, and the cache, as 16-bit integers
+INTEGER_CACHE_BUILDS = ("avx2", "avx_vnni")  # they multiply the cache as 16-bit integers
+FIXED_POINT_BUILDS = (*INTEGER_CACHE_BUILDS, "avx512", "avx512_bf16")  # they multiply bfloat16 and fp8 weights so
 UNPROVEN_BUILDS = ("amx",)  # their present code has not run on a real processor, so they check themselves first

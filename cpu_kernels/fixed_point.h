@@ -1,4 +1,4 @@
-// A layout of bfloat16 weights that AVX2 turns into 16-bit integers with few instructions, and multiplies as such.
+// A layout of bfloat16 weights that x86 turns into 16-bit integers with few instructions, and multiplies as such.
 //
 // Each block of an output's inputs has a step, which is a power of two. A weight is its byte of mantissa, times the
 // signed power of two that its nibble names, in steps. That is exact from 128 steps up. The few in a hundred that are

@@ -3,8 +3,10 @@
 
 #if defined(PALLASITE_BF16)
 #include "matmul_bfloat16.h"
-#elif defined(PALLASITE_AVX2)
+#endif
+#if defined(PALLASITE_FIXED_POINT)
 #include "matmul_fixed_point.h"
+#include "matmul_fixed_point_pairs.h"
 #endif
 
 namespace pallasite {
@@ -80,14 +82,37 @@ Matmul fp8_matmul(int64_t rows) {
   return matmul_with<Kernel<FloatProducts<Fp8Pair, 2>, StoredWords<Fp8Pair, 2>>>;
 }
 
+#if defined(PALLASITE_FIXED_POINT)
+
+template <class Block>
+Matmul matmul_of_blocks(int64_t rows) {
+  if (rows <= FewRowsKernel<Block>::kRows) return streamed_matmul_with<FewRowsKernel<Block>>;
+#if defined(PALLASITE_BF16)
+  return matmul_with<ManyRowsKernel<Block, PairedSums>>;  // only AMD's processors choose this build
+#else
+  return matmul_with<ManyRowsKernel<Block, PlainSums>>;
+#endif
+}
+
+Matmul fixed_point_matmul(const PackedMatrix& weights, int64_t rows) {
+  if (!weights.is_fp8())
+    return weights.directory().layout == Bfloat16Layout::kFixedPoint ? matmul_of_blocks<Bfloat16Block>(rows) : nullptr;
+  if (!weights.may_round_inputs || !Fp8Block::suits(weights)) return nullptr;
+  if (weights.format == WeightFormat::kFp8) return matmul_of_blocks<Fp8Block>(rows);
+  return weights.scheme.group_size == ScaledFp8Block::kInputs ? matmul_of_blocks<ScaledFp8Block>(rows) : nullptr;
+}
+
+#endif
+
 Matmul float_matmul(const PackedMatrix& weights, int64_t rows) {
   if (weights.format == WeightFormat::kFloat32)
     return streamed_matmul_with<StreamedTileKernel<FloatProducts<float>, StoredWords<float>>>;
   if (weights.format == WeightFormat::kFloat16) return stored_matmul<FloatProducts<Half>, StoredWords<Half>>(rows);
+#if defined(PALLASITE_FIXED_POINT)
+  if (const Matmul in_fixed_point = fixed_point_matmul(weights, rows)) return in_fixed_point;
+#endif
 #if defined(PALLASITE_BF16)
   if (const Matmul in_bfloat16 = bfloat16_matmul(weights, rows)) return in_bfloat16;
-#elif defined(PALLASITE_AVX2)
-  if (const Matmul in_fixed_point = fixed_point_matmul(weights)) return in_fixed_point;
 #endif
   if (weights.format == WeightFormat::kBfloat16)
     return for_bfloat16_weights<FloatProducts<Bfloat16Pair, 2>>(weights, rows);

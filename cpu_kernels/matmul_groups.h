@@ -190,7 +190,7 @@ Matmul unpacking_matmul(int64_t rows) {
 
 template <class Products>
 Matmul for_bfloat16_weights(const PackedMatrix& weights, int64_t rows) {
-  if constexpr (kBestLayout == Bfloat16Layout::kCompact) {
+  if constexpr (kHasCompactLayout) {
     if (weights.directory().layout == Bfloat16Layout::kCompact)
       return unpacking_matmul<Products, CompactUnpacker>(rows);
   }

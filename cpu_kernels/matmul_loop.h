@@ -11,12 +11,12 @@
 namespace pallasite {
 
 // Of a block of prepared rows, for each of which the weights are read again. It stays in the L2 cache, which is larger
-// on every processor with AMX. Zen 5 reads its L3 cache fast enough.
+// on Zen 5 and on every processor with AMX.
 static inline int64_t input_block_bytes() {
 #if defined(PALLASITE_AMX)
   return 768 << 10;
 #else
-  return kIsZen5 ? 1536 << 10 : 384 << 10;
+  return kIsZen5 ? 768 << 10 : 384 << 10;
 #endif
 }
 
@@ -42,6 +42,8 @@ inline Panel panel_of(const PackedMatrix& weights, int64_t index) {
 struct PanelKernel {
   static constexpr int kRowUnit = 1;       // tiles are filled in multiples of so many rows
   static constexpr bool kUnpacks = false;  // whether `open` goes through the panel, and advances the prefetcher
+
+  static constexpr int kBytesAtOnce = 0;  // that it reads in one go, which must have been fetched by then
 
   static int64_t groups_in(int64_t inputs) { return divide_up(inputs, kGroup); }
 
@@ -111,7 +113,7 @@ void matmul_with(const float* x, int64_t rows, const PackedMatrix& weights, cons
     for (int64_t index = column; index < panels; index += columns) {
       const Panel stored = panel_of(weights, index);
       const int64_t bytes = stored.end - stored.scales;
-      Prefetcher prefetcher(stored.codes + Prefetcher::lead() + (block.passes > 1 ? bytes : 0),
+      Prefetcher prefetcher(stored.codes + Prefetcher::lead() + Kernel::kBytesAtOnce + (block.passes > 1 ? bytes : 0),
                             weights.panel(index + columns_left), int64_t(bytes * block.share_of_a_group) + 1);
       const Panel panel = Kernel::open(stored, groups, std::min(rows, tile_rows), prefetcher);
       const PanelOutputs outputs(weights, results, index);

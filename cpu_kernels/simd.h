@@ -12,6 +12,11 @@
 #include <arm_neon.h>
 #endif
 
+// These builds multiply bfloat16 and fp8 weights as 16-bit integers.
+#if defined(PALLASITE_AVX2) || (defined(PALLASITE_VNNI) && !defined(PALLASITE_AMX))
+#define PALLASITE_FIXED_POINT
+#endif
+
 #define INLINE inline __attribute__((always_inline))
 #define INLINE_LAMBDA __attribute__((always_inline))
 #define NOINLINE __attribute__((noinline))

@@ -5,13 +5,17 @@
 
 namespace pallasite {
 
-// GCC copies the sum around the intrinsics of these two, which costs a third of the rate.
+// GCC copies the sum around the intrinsics of these three, which costs a third of the rate.
 INLINE Ints add_byte_quads(Ints sum, Ints w, Ints x) {
 #if defined(PALLASITE_AVX512)
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
 #else
   asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(x));
 #endif
+  return sum;
+}
+INLINE Ints add_short_products(Ints sum, Ints w, Ints x) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
   return sum;
 }
 INLINE Floats add_pair_products(Floats sum, Ints w, Ints x) {

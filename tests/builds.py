@@ -10,6 +10,7 @@ from pallasite.model.ops.cpu import CpuOps
 EVERY_BUILD = {name: CpuOps(library=library.load(name, 2)) for name in library.runnable_instruction_sets()}
 ROUNDING_BUILDS = [name for name in builds.BFLOAT16_BUILDS if name in EVERY_BUILD]
 FIXED_POINT_BUILDS = [name for name in builds.FIXED_POINT_BUILDS if name in EVERY_BUILD]
+INTEGER_CACHE_BUILDS = [name for name in builds.INTEGER_CACHE_BUILDS if name in EVERY_BUILD]
 # The other builds share these ones' code for all but the products and attention.
 ONE_OF_EACH_WIDTH = {name: ops for name, ops in EVERY_BUILD.items() if name in ("portable", "avx2", "avx512bw")}
 

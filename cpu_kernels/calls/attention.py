@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from pallasite.cpu_kernels.builds import BFLOAT16_BUILDS, FIXED_POINT_BUILDS, INSTRUCTION_SETS
+from pallasite.cpu_kernels.builds import BFLOAT16_BUILDS, INSTRUCTION_SETS, INTEGER_CACHE_BUILDS
 from pallasite.cpu_kernels.calls.buffers import floats, optional
 from pallasite.cpu_kernels.library import Library
 
@@ -25,7 +25,7 @@ CACHE_TYPES = {
     "bfloat16": CacheType(number=1, held_as=np.int16, builds=BFLOAT16_BUILDS),
     "float16": CacheType(number=2, held_as=np.uint16),
     "int8": CacheType(number=3, held_as=np.int8),
-    "int16": CacheType(number=4, held_as=np.int16, builds=FIXED_POINT_BUILDS),
+    "int16": CacheType(number=4, held_as=np.int16, builds=INTEGER_CACHE_BUILDS),
     "fp8": CacheType(number=5, held_as=np.uint8),
 }
 

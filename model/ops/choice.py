@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pallasite.cpu_kernels import library
-from pallasite.cpu_kernels.builds import BFLOAT16_BUILDS, FIXED_POINT_BUILDS
+from pallasite.cpu_kernels.builds import BFLOAT16_BUILDS, INTEGER_CACHE_BUILDS
 from pallasite.model.errors import OptionError
 from pallasite.model.ops import cards
 from pallasite.model.ops.attention_types import AttentionSpec
@@ -78,7 +78,7 @@ def choose_cache(ops: Ops, types: Types, specs: Sequence[MixerSpec]) -> str:
     heads = [spec for spec in paged if isinstance(spec, AttentionSpec) and spec.head_size % panel_width == 0]
     if heads != paged:  # only float16 pages hold latents, or heads that end within a panel
         return types.cache
-    if build in FIXED_POINT_BUILDS:
+    if build in INTEGER_CACHE_BUILDS:
         return "int16"
     is_wide = all(spec.heads * spec.head_size > MOST_OUTPUTS_UNROUNDED for spec in heads)
     return "bfloat16" if build in BFLOAT16_BUILDS and types.weights == "bfloat16" and is_wide else types.cache

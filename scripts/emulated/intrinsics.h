@@ -54,11 +54,16 @@ inline __m512i to_bfloat16(__m512 high, __m512 low) {
   return make<__m512i, uint16_t>([&](int at) { return to_bfloat16(lane_of<uint32_t>(at < 16 ? low : high, at % 16)); });
 }
 
-inline __m512i permute_bytes(__m512i low, __m512i places, __m512i high) {
-  return make<__m512i, uint8_t>([&](int index) {
-    const int place = lane_of<uint8_t>(places, index);
-    return lane_of<uint8_t>(place & 64 ? high : low, place % 64);
+template <class T>
+__m512i permute(__m512i low, __m512i places, __m512i high) {
+  return make<__m512i, T>([&](int index) {
+    const T place = lane_of<T>(places, index);
+    return lane_of<T>(place & Lanes<T>::kCount ? high : low, place % Lanes<T>::kCount);
   });
+}
+
+inline __m512i repeat(__m128i quarter) {
+  return make<__m512i, int32_t>([&](int index) { return lane_of<int32_t>(quarter, index % 4); });
 }
 
 inline __m512 permute_floats(__m512i places, __m512 floats) {
@@ -80,6 +85,8 @@ inline __m512 permute_floats(__m512i places, __m512 floats) {
 
 #define _mm512_madd_epi16(a, b) BY_HALVES(madd_epi16, a, b)
 #define _mm512_maddubs_epi16(a, b) BY_HALVES(maddubs_epi16, a, b)
+#define _mm512_mulhrs_epi16(a, b) BY_HALVES(mulhrs_epi16, a, b)
+#define _mm512_packs_epi32(a, b) BY_HALVES(packs_epi32, a, b)
 #define _mm512_shuffle_epi8(a, b) BY_HALVES(shuffle_epi8, a, b)
 #define _mm512_unpackhi_epi8(a, b) BY_HALVES(unpackhi_epi8, a, b)
 #define _mm512_unpacklo_epi8(a, b) BY_HALVES(unpacklo_epi8, a, b)
@@ -98,8 +105,11 @@ inline __m512 permute_floats(__m512i places, __m512 floats) {
 #define _mm512_cvtepu8_epi32 emulated::widen<uint8_t, int32_t>
 #define _mm512_cvtepu16_epi32 emulated::widen<uint16_t, int32_t>
 #define _mm512_cvtne2ps_pbh emulated::to_bfloat16
-#define _mm512_permutex2var_epi8 emulated::permute_bytes
-#define _mm512_permutexvar_epi8(places, bytes) emulated::permute_bytes(bytes, places, bytes)
+#define _mm512_broadcast_i32x4 emulated::repeat
+#define _mm512_permutex2var_epi8 emulated::permute<uint8_t>
+#define _mm512_permutex2var_epi32 emulated::permute<uint32_t>
+#define _mm512_permutexvar_epi8(places, bytes) emulated::permute<uint8_t>(bytes, places, bytes)
+#define _mm512_permutexvar_epi32(places, ints) emulated::permute<uint32_t>(ints, places, ints)
 #define _mm512_permutexvar_ps emulated::permute_floats
 #define _mm512_set1_epi8(value) (emulated::make<__m512i, int8_t>([](int) { return value; }))
 #define _mm512_set1_epi16(value) (emulated::make<__m512i, int16_t>([](int) { return value; }))

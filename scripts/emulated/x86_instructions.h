@@ -28,6 +28,14 @@ NOINLINE inline Ints add_byte_quads(Ints sum, Ints w, Ints x) {
   return sum;
 }
 
+NOINLINE inline Ints add_short_products(Ints sum, Ints w, Ints x) {
+  for (int lane = 0; lane < kLanes; lane++) {
+    for (int at : {2 * lane, 2 * lane + 1})
+      sum[lane] = uint32_t(sum[lane]) + lane_of<int16_t>(w, at) * lane_of<int16_t>(x, at);
+  }
+  return sum;
+}
+
 NOINLINE inline Floats add_pair_products(Floats sum, Ints w, Ints x) {
   for (int lane = 0; lane < kLanes; lane++) sum[lane] = add_pair(sum[lane], w[lane], x[lane]);
   return sum;

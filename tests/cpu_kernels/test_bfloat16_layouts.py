@@ -52,7 +52,7 @@ def test_fixed_point_weights_of_any_size_take_the_share_that_plans_count(name, s
     assert_comes_back(ops, packed, matrix.values)
 
 
-@pytest.mark.parametrize("name", FIXED_POINT_BUILDS)
+@pytest.mark.parametrize("name", [name for name in FIXED_POINT_BUILDS if name not in COMPACTING_BUILDS])
 def test_weights_whose_products_may_not_round_are_counted_and_held_in_sixteen_bits(name):
     for ops, outputs in [(EVERY_BUILD[name], 528), (allowed_to_round(name), 512)]:
         matrix = Matrix.of(trained_like(outputs, 256))
@@ -104,6 +104,7 @@ def test_products_have_the_same_bits_in_the_compact_layout(name, may_round_input
     ops = allowed_to_round(name) if may_round_inputs else EVERY_BUILD[name]
     weights = trained_like(600, 333)
     weights[0, 0], weights[7, 32], weights[7, 33], weights[529, 332] = 3e4, -1e-20, 900, -5e3
+    weights[1:, 1] = 100  # the rest of its block is then too small for fixed point
     pruned = weights.copy()
     pruned[530:, ::2] = 0
     compact, plain = ops.pack(Matrix.of(weights)), ops.pack(Matrix.of(pruned))

@@ -90,6 +90,8 @@ def test_wide_matrices_get_inputs_in_bfloat16_where_that_is_allowed(name, format
     linear, x = jax.jit(ops.linear), normal(70, 150)
     for outputs, as_read in [(40, x), (530, x.astype(jnp.bfloat16))]:
         matrix = matrix_in(format, outputs, 150)
+        matrix.codes[:, ::2] = 0  # neither this in bfloat16, nor the next in fp8, suits fixed point
+        matrix.codes[0] = 1 / 8
         packed = ops.pack(matrix)
         whole = np.asarray(linear(x, packed, live(70)))
         np.testing.assert_allclose(whole, as_read.astype(float) @ np.asarray(matrix.dequantize("float32")).T, atol=5e-4)

@@ -1,9 +1,10 @@
-"""AVX2's products in 16-bit integers, for bfloat16 and fp8 weights, against float64 arithmetic."""
+"""Products in 16-bit integers, for bfloat16 and fp8 weights, against float64 arithmetic."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from builds import FIXED_POINT_BUILDS, allowed_to_round
+from builds import FIXED_POINT_BUILDS, ROUNDING_BUILDS, allowed_to_round
 
 from pallasite.model.formats.catalog import FP8_BLOCKS
 from pallasite.model.formats.matrix import Matrix
@@ -46,6 +47,11 @@ def product(build, x, matrix):
     return np.asarray(ops.linear(x, ops.pack(matrix), RowBatch.of(len(x))))
 
 
+def without_fixed_point(build, x):
+    """The inputs as a matrix that does not suit fixed point gets them."""
+    return x.astype(jnp.bfloat16).astype("f") if build in ROUNDING_BUILDS else x
+
+
 def errors(got, expected):
     return np.linalg.norm(got - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
 
@@ -58,7 +64,7 @@ def test_a_row_is_right_and_has_the_same_bits_in_any_batch(build, format, inputs
     whole = np.asarray(linear(x, packed, RowBatch.of(len(x))))
     error = errors(whole, x @ values_of(matrix).T)
     assert 2**-16 < error.min() < error.max() < LARGEST_ERROR[format]
-    for count in (*range(1, 15), 16, 132, 133):
+    for count in (*range(1, 15), 16, 132, 133, 264, 265):
         padded = np.where(np.arange(len(x))[:, None] < count, x, np.nan)
         np.testing.assert_array_equal(np.asarray(linear(padded, packed, RowBatch.of(count)))[:count], whole[:count])
 
@@ -74,6 +80,18 @@ def test_inputs_that_point_the_way_of_the_weights_do_not_overflow(build, format)
 
 
 @each_format
+def test_the_largest_inputs_beside_the_largest_weights_have_the_bits_of_a_lone_row(build, format):
+    """Many rows may add each input to a neighbour's weight in 16 bits, and a lone row never does."""
+    weights = normal(OUTPUTS, 256) / 16
+    weights[:, :4] = np.sign(normal(OUTPUTS, 4)) * 255 / 128
+    x = np.concatenate([np.eye(4, 256, dtype="f"), -np.eye(4, 256, dtype="f")]).repeat(3, 0)
+    ops = allowed_to_round(build)
+    linear, packed = jax.jit(ops.linear), ops.pack(matrix_in(format, weights))
+    alone = np.concatenate([linear(row[None], packed, RowBatch.of(1)) for row in x])
+    np.testing.assert_array_equal(linear(x, packed, RowBatch.of(len(x))), alone)
+
+
+@each_format
 def test_the_error_follows_the_length_of_the_inputs_whatever_their_sizes(build, format):
     matrix, x = matrix_in(format, normal(OUTPUTS, 600)), normal(6, 600)
     x[0] *= 1e-25
@@ -82,7 +100,10 @@ def test_the_error_follows_the_length_of_the_inputs_whatever_their_sizes(build, 
     x[3, :256] = 0
     x[4, 1:] = 0
     x[5, ::40] *= 100
-    assert errors(product(build, x, matrix), x @ values_of(matrix).T).max() < LARGEST_ERROR[format]
+    error = errors(product(build, x, matrix), x @ values_of(matrix).T)
+    if (build, format) == ("avx512_bf16", "bfloat16"):
+        error[2] /= 2  # its outlier gets 15 bits, to leave room for a weight in the same 16
+    assert error.max() < LARGEST_ERROR[format]
 
 
 @each_format
@@ -129,7 +150,7 @@ def test_fp8_rows_with_only_small_codes_are_not_rounded(build, small_rows, sign)
     codes = matrix.codes.copy()
     codes[small_rows] = (sign * np.abs(normal(*codes[small_rows].shape)) / 50).astype(codes.dtype)
     matrix = Matrix.from_arrays(matrix.arrays | {"codes": codes}, matrix.format, 256)
-    assert errors(product(build, x, matrix).T, values_of(matrix) @ x.T).max() < 1e-5
+    assert errors(product(build, x, matrix).T, values_of(matrix) @ without_fixed_point(build, x).T).max() < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -142,7 +163,8 @@ def test_fp8_in_blocks_is_rounded_only_if_its_steps_are_fine_for_every_row(build
     codes[400, :128] *= first_codes
     scales[400, 0] = first_scale
     matrix = fp8_in_groups(codes.astype(FP8.code_type), scales)
-    error = errors(product(build, x, matrix), x @ values_of(matrix).T)
+    as_read = x if is_rounded else without_fixed_point(build, x)
+    error = errors(product(build, x, matrix), as_read @ values_of(matrix).T)
     assert error.max() < LARGEST_ERROR["fp8_g128"]
     assert (error.min() > 1e-5) == is_rounded
 
@@ -151,6 +173,7 @@ def test_fp8_in_blocks_is_rounded_only_if_its_steps_are_fine_for_every_row(build
 def test_each_run_of_rows_meets_its_own_expert(build, format):
     weights, x, sizes = normal(3, OUTPUTS, 96), normal(12, 96), np.int32([3, 1, 8])
     weights[1, :, ::2] = 0  # so that this expert alone is held in sixteen bits
+    x[3] = without_fixed_point(build, x[3])  # that expert's row
     ops, matrices = allowed_to_round(build), matrix_in(format, weights)
     expected = np.einsum("ri,roi->ro", x, values_of(matrices)[np.repeat(np.arange(3), sizes)])
     got = jax.jit(ops.grouped_linear)(x, ops.pack(matrices), ExpertBatch.of(sizes))

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from builds import EVERY_BUILD, FIXED_POINT_BUILDS, ONE_OF_EACH_WIDTH, ROUNDING_BUILDS
+from builds import EVERY_BUILD, INTEGER_CACHE_BUILDS, ONE_OF_EACH_WIDTH, ROUNDING_BUILDS
 from scipy import special
 
 from pallasite.model.ops.attention_types import AttentionSpec, Rotation
@@ -14,7 +14,7 @@ from pallasite.model.ops.batch import FlatBatch
 from pallasite.model.ops.cpu import PlainCpuOps
 
 DISTINCT_OPS = {**ONE_OF_EACH_WIDTH, "xla-cpu": PlainCpuOps()}
-on_integer_builds = pytest.mark.parametrize("name", FIXED_POINT_BUILDS)
+on_integer_builds = pytest.mark.parametrize("name", INTEGER_CACHE_BUILDS)
 
 
 def normal(*shape):
@@ -200,7 +200,7 @@ def test_pages_of_integers_are_no_larger_than_those_of_float16(name):
     ("name", "cache_dtype", "head_size"),
     [
         *((name, cache_dtype, 22) for name in ONE_OF_EACH_WIDTH for cache_dtype in ("float16", "int8")),
-        *((name, cache_dtype, 48) for name in FIXED_POINT_BUILDS for cache_dtype in ("int16", "int8")),
+        *((name, cache_dtype, 48) for name in INTEGER_CACHE_BUILDS for cache_dtype in ("int16", "int8")),
     ],
 )
 def test_a_few_tokens_have_the_bits_that_they_have_in_a_prompt(name, cache_dtype, head_size):

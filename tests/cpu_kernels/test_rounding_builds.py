@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tiny
-from builds import FIXED_POINT_BUILDS, ROUNDING_BUILDS
+from builds import FIXED_POINT_BUILDS, INTEGER_CACHE_BUILDS, ROUNDING_BUILDS
 
 from pallasite import LLM, SamplingParams
 from pallasite.llm import engine_of
@@ -18,7 +18,7 @@ WIDE = {
 }
 PROMPTS = [tiny.random_prompt(length, seed=length) for length in (300, 33, 5)]
 
-pytestmark = pytest.mark.parametrize("build", ROUNDING_BUILDS + FIXED_POINT_BUILDS)
+pytestmark = pytest.mark.parametrize("build", sorted({*ROUNDING_BUILDS, *FIXED_POINT_BUILDS}))
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +42,7 @@ def test_rounding_costs_little_and_float32_has_none(folder, build, monkeypatch):
         return np.abs(LLM(folder, kernels=kernels, **options).score(PROMPTS[0])[0] - exact).mean()
 
     [exact] = LLM(folder, kernels="xla", dtype="float32").score(PROMPTS[0])
-    assert error(dtype="float32") < 1e-4 < error() < (0.002 if build in FIXED_POINT_BUILDS else 0.02)
+    assert error(dtype="float32") < 1e-4 < error() < (0.02 if build in ROUNDING_BUILDS else 0.002)
     monkeypatch.setattr(loading, "choose_cache", lambda *_: "float16")
     assert error() > 1.2 * error(kernels="portable")  # which rounds only that cache
 
@@ -51,6 +51,7 @@ def test_the_cache_has_the_type_that_the_build_multiplies(folder, tmp_path, buil
     def cache_dtype(folder, **options):
         return engine_of(LLM(folder, kernels=build, **options)).model.cache_dtype
 
-    assert cache_dtype(folder) == ("int16" if build in FIXED_POINT_BUILDS else "bfloat16")
+    expected = dict.fromkeys(INTEGER_CACHE_BUILDS, "int16") | dict.fromkeys(ROUNDING_BUILDS, "bfloat16")
+    assert cache_dtype(folder) == expected.get(build, "float16")
     assert cache_dtype(folder, dtype="float32") == "float32"
     assert cache_dtype(tiny.write_llama(tmp_path, **WIDE | {"head_dim": 72})) == "float16"

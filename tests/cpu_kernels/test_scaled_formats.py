@@ -70,6 +70,7 @@ def test_a_wide_nf4_matrix_is_multiplied_in_bytes_where_that_is_allowed(name):
 @pytest.mark.parametrize("name", ROUNDING_BUILDS)
 def test_wide_fp8_in_blocks_gets_inputs_in_bfloat16_on_vectors(name, format):
     matrix, x = random_matrix((530, 300), format_named(format)), exact_in_bytes(70, 300)
+    matrix.codes[0] = 1 / 8  # so that it does not suit fixed point
     as_read = x if name == "amx" else x.astype(jnp.bfloat16)
     expected = as_read.astype(float) @ weights_of(matrix).T
     np.testing.assert_allclose(product_in_any_batch(allowed_to_round(name), x, matrix), expected, atol=2e-5)
