@@ -20,6 +20,8 @@ static inline int64_t input_block_bytes() {
 #endif
 }
 
+constexpr int kMostRowsWaitingForMemory = 16;  // more wait for the multipliers
+
 struct Panel {
   const char* scales;
   const uint8_t* zeros;
@@ -105,6 +107,7 @@ void matmul_with(const float* x, int64_t rows, const PackedMatrix& weights, cons
     return RowBlock{number * columns, first_tile, end_tile, passes, 1.f / (groups * passes)};
   };
   const RowBlock first_block = block_at(0);  // a decoding step has no other, and its tasks are too short for divisions
+  const bool is_read_once = first_block.passes == 1 && rows <= kMostRowsWaitingForMemory;
   parallel_stretches(blocks * columns, [&](int64_t task, int64_t stretch_end) {
     const RowBlock block = task < columns ? first_block : block_at(task / columns);
     const int64_t column = task - block.first_task;
@@ -114,7 +117,8 @@ void matmul_with(const float* x, int64_t rows, const PackedMatrix& weights, cons
       const Panel stored = panel_of(weights, index);
       const int64_t bytes = stored.end - stored.scales;
       Prefetcher prefetcher(stored.codes + Prefetcher::lead() + Kernel::kBytesAtOnce + (block.passes > 1 ? bytes : 0),
-                            weights.panel(index + columns_left), int64_t(bytes * block.share_of_a_group) + 1);
+                            weights.panel(index + columns_left), int64_t(bytes * block.share_of_a_group) + 1,
+                            is_read_once);
       const Panel panel = Kernel::open(stored, groups, std::min(rows, tile_rows), prefetcher);
       const PanelOutputs outputs(weights, results, index);
       alignas(kCacheLine) float sums[Kernel::kRows * kPanel];

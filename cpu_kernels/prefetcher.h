@@ -13,11 +13,13 @@ class Prefetcher {
   // How far it runs ahead of the reader.
   static uintptr_t lead() { return reads_one_stream() ? kLeadOfOneStream : kWindow; }
 
-  Prefetcher(const char* from, const char* end, int64_t bytes_per_group)
+  // `is_read_once` says that the reader takes each line soon, and never again in this product.
+  Prefetcher(const char* from, const char* end, int64_t bytes_per_group, bool is_read_once)
       : next_(uintptr_t(from) / kBurst * kBurst),
         due_(next_),
         end_(round_up(uintptr_t(end), kWindow)),
-        step_(bytes_per_group) {}
+        step_(bytes_per_group),
+        is_read_once_(is_read_once) {}
 
   // For a kernel that goes through each group in several passes.
   uintptr_t step_of(int passes) const { return divide_up(step_, passes); }
@@ -32,7 +34,9 @@ class Prefetcher {
   INLINE void advance(uintptr_t step) {
     due_ = std::min(due_ + step, end_);
     constexpr uintptr_t kLines = !kPrefetchesInBursts && Rows <= 2 ? 1 : kLinesInBurst;
-    reads_one_stream() ? fetch_due<1, kLines>() : fetch_due<kStreams, kLines>();
+    if (!reads_one_stream()) return fetch_due<kStreams, kLines>();
+    // Zen 5 reads single lines faster. Kept out of the larger caches, they leave the rest of a step's data there.
+    is_read_once_ ? fetch_due<1, 1, kReadOnce>() : fetch_due<1, kLines>();
   }
 
  private:
@@ -44,7 +48,7 @@ class Prefetcher {
   static constexpr uintptr_t kWindow = 32 << 10, kLeadOfOneStream = 6 << 10;
 
   // Successive lines of a window are dealt to its streams in turn.
-  template <uintptr_t Streams, uintptr_t Lines>
+  template <uintptr_t Streams, uintptr_t Lines, int Locality = kLocality>
   INLINE void fetch_due() {
     for (; next_ < due_; next_ += Lines * kCacheLine) {
       const uintptr_t turn = next_ % kWindow / kCacheLine, first_stream = Lines < Streams ? turn % Streams : 0;
@@ -52,12 +56,13 @@ class Prefetcher {
       UNROLLED_FOR (uintptr_t line = 0; line < Lines; line++) {
         const uintptr_t stream = first_stream + line % Streams;
         const uintptr_t address = first + stream * (kWindow / Streams) + line / Streams * kCacheLine;
-        __builtin_prefetch(reinterpret_cast<const char*>(address), 0, kLocality);
+        __builtin_prefetch(reinterpret_cast<const char*>(address), 0, Locality);
       }
     }
   }
 
   uintptr_t next_, due_, end_, step_;
+  bool is_read_once_;
 };
 
 }  // namespace pallasite

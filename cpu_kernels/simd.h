@@ -89,7 +89,7 @@ INLINE Ints select(Ints mask, Ints yes, Ints no) { return (mask & yes) | (~mask 
 INLINE Floats select(Ints mask, Floats yes, Floats no) { return (Floats)select(mask, (Ints)yes, (Ints)no); }
 INLINE Floats load(const float* from) { return read<Floats>(from); }
 
-constexpr int kIntoL1 = 3, kIntoL2 = 2;  // as a prefetch's locality
+constexpr int kIntoL1 = 3, kIntoL2 = 2, kReadOnce = 0;  // as a prefetch's locality
 INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, kIntoL2); }
 
 // On AVX2 they are spread out: a Zen 3 reads a tenth more slowly if they come eight at a time.
