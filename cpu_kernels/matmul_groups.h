@@ -66,8 +66,7 @@ struct OnUnpackedPanels : Kernel {
 template <class Products, int Rows>
 NOINLINE void add_group_to_sums(const typename Products::Group* x, const void* words, float* sums) {
   Tile<Rows> tile;
-  UNROLLED_FOR (int row = 0; row < Rows; row++)
-    tile.sums[row][0] = load(sums + row * kPanel), tile.sums[row][1] = load(sums + row * kPanel + kLanes);
+  tile.load(sums, kPanel);
   Products::add(tile, x, words);
   tile.store(sums, kPanel);
 }

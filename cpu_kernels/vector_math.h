@@ -129,6 +129,13 @@ struct Tile {
     }
   }
 
+  INLINE void load(const float* from, int64_t row_stride) {
+    UNROLLED_FOR (int row = 0; row < Rows; row++) {
+      sums[row][0] = read<Floats>(from + row * row_stride);
+      sums[row][1] = read<Floats>(from + row * row_stride + kLanes);
+    }
+  }
+
   INLINE void store(float* to, int64_t row_stride) const {
     UNROLLED_FOR (int row = 0; row < Rows; row++) {
       write(to + row * row_stride, sums[row][0]);
