@@ -126,18 +126,27 @@ class TileAttention {
   }
 
   void fold(Partials into, Partials span, bool first) const {
-    for (int row = 0; row < tile_->rows; row++) {
-      if (first || into.peak(row) == kMasked) {
+    const int rows = tile_->rows;
+    if (first) return void(std::copy_n(span.data, rows * span.stride(), into.data));
+
+    // What each row's old sums and new ones count for. All rows share the exponentials.
+    float shares[round_up(2 * kMostQueryRows<Element>, kLanes)] = {};
+    for (int row = 0; row < rows; row++) {
+      const float peak = std::max(into.peak(row), span.peak(row));
+      shares[2 * row] = into.peak(row) - peak, shares[2 * row + 1] = span.peak(row) - peak;
+    }
+    for (int at = 0; at < 2 * rows; at += kLanes) write(shares + at, exp(load(shares + at)));
+
+    for (int row = 0, width = a_->value_width; row < rows; row++) {
+      if (into.peak(row) == kMasked) {
         std::copy_n(span.weighted(row), span.stride(), into.weighted(row));
       } else if (span.peak(row) != kMasked) {
-        const float peak = std::max(into.peak(row), span.peak(row));
-        const Floats old_share = exp(splat(into.peak(row) - peak)), new_share = exp(splat(span.peak(row) - peak));
-        for (int64_t at = 0; at < a_->value_width; at += kLanes) {
-          float* sum = into.weighted(row) + at;
-          write(sum, fma(load(span.weighted(row) + at), new_share, load(sum) * old_share));
-        }
-        into.total(row) = into.total(row) * old_share[0] + span.total(row) * new_share[0];
-        into.peak(row) = peak;
+        const float old_share = shares[2 * row], new_share = shares[2 * row + 1];
+        float* sums = into.weighted(row);
+        for (int at = 0; at < width; at += kLanes)
+          write(sums + at, fma(load(span.weighted(row) + at), splat(new_share), load(sums + at) * old_share));
+        into.total(row) = into.total(row) * old_share + span.total(row) * new_share;
+        into.peak(row) = std::max(into.peak(row), span.peak(row));
       }
     }
   }
@@ -159,13 +168,16 @@ class TileAttention {
 
   // Turns products into softmax weights, which are exactly zero for the keys that a row does not see.
   NOINLINE void weigh(Span span, float* scores, Partials out) const {
-    for (int row = 0; row < tile_->rows; row++) out.peak(row) = score(span, row, scores + row * kScoreStride);
-    for (int row = 0; row < tile_->rows; row++)
-      out.total(row) = weigh_row(span, out.peak(row), scores + row * kScoreStride);
+    const int rows = tile_->rows;
+    Floats by_lane[kMostQueryRows<Element>];  // combining lanes is a long chain, so the rows do it side by side
+    for (int row = 0; row < rows; row++) by_lane[row] = score(span, row, scores + row * kScoreStride);
+    for (int row = 0; row < rows; row++) out.peak(row) = largest_lane(by_lane[row]);
+    for (int row = 0; row < rows; row++) by_lane[row] = weigh_row(span, out.peak(row), scores + row * kScoreStride);
+    for (int row = 0; row < rows; row++) out.total(row) = sum_lanes(by_lane[row]);
   }
 
-  // Scales, biases and masks a row's products in place, and returns their peak.
-  INLINE float score(Span span, int row, float* products) const {
+  // Scales, biases and masks a row's products in place, and returns the peak of each lane.
+  INLINE Floats score(Span span, int row, float* products) const {
     const Attention& a = *a_;
     const HeadPages<Element> head{a, tile_->pages, tile_->kv_head};
     const int32_t own = a.positions[tokens_[row]], oldest = a.window ? own - a.window + 1 : 0;
@@ -193,11 +205,11 @@ class TileAttention {
         return select((seen >= oldest) & (seen <= own), score, splat(2 * kMasked));
       });
     }
-    return largest_lane(peaks);
+    return peaks;
   }
 
-  // Replaces a row's scores by their weights, and returns the total.
-  INLINE float weigh_row(Span span, float peak, float* row_scores) const {
+  // Replaces a row's scores by their weights, and returns the total of each lane.
+  INLINE Floats weigh_row(Span span, float peak, float* row_scores) const {
     const HeadPages<Element> head{*a_, tile_->pages, tile_->kv_head};
     const int end = span.to();
     float* scores = row_scores - span.start();
@@ -217,7 +229,7 @@ class TileAttention {
     };
     while (position + 3 * kLanes < end) take(std::integral_constant<int, 4>{});
     while (position < end) take(std::integral_constant<int, 1>{});
-    return sum_lanes(totals);
+    return totals;
   }
 
   const Attention* a_;

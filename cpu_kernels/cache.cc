@@ -35,7 +35,7 @@ void write_token(const Attention& a, int64_t token) {
 
 #if defined(PALLASITE_BF16)
 
-// In the layout of attention_bfloat16.h.
+// In the layout of attention_bfloat16_pages.h.
 void write_token_in_pairs(const Attention& a, int64_t token) {
   const int64_t offset = a.positions[token] % kPageSize, block_size = a.head_size * kPageSize;
   for (int64_t head = 0; head < a.kv_heads; head++) {
@@ -58,10 +58,10 @@ void write_token_in_pairs(const Attention& a, int64_t token) {
 // A page's values are multiplied all at once, and a stale NaN would survive a weight of zero.
 void clear_new_pages(const Attention& a) {
   const int64_t page_bytes = a.kv_heads * kPageSize * a.head_size * sizeof(Bfloat16);
-  for (int64_t token = 0; token < a.query_starts[a.sequences]; token++) {
+  parallel_rows(a.query_starts[a.sequences], a.head_size, [&](int64_t token) {
     if (a.positions[token] % kPageSize == 0)
       std::memset(static_cast<char*>(a.values) + a.token_pages[token] * page_bytes, 0, page_bytes);
-  }
+  });
 }
 
 #elif defined(PALLASITE_AVX2)

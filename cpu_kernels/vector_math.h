@@ -13,6 +13,13 @@ INLINE Vector larger(Vector a, Vector b) {
   return a > b ? a : b;
 }
 
+// Beside a constant, GCC would compare and blend.
+#if defined(PALLASITE_AVX512)
+INLINE Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+#elif defined(PALLASITE_AVX2)
+INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+#endif
+
 INLINE Ints lane_ids() {
   static constexpr int32_t kIds[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return read<Ints>(kIds);

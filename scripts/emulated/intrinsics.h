@@ -92,6 +92,7 @@ inline __m512 permute_floats(__m512i places, __m512 floats) {
 #define _mm512_unpacklo_epi8(a, b) BY_HALVES(unpacklo_epi8, a, b)
 #define _mm512_fmadd_ps(a, b, c) \
   EMULATED_HALVES(__m512, __m256, _mm256_fmadd_ps(FLOATS_HALF(a), FLOATS_HALF(b), FLOATS_HALF(c)))
+#define _mm512_max_ps(a, b) EMULATED_HALVES(__m512, __m256, _mm256_max_ps(FLOATS_HALF(a), FLOATS_HALF(b)))
 #define _mm512_cvtph_ps(x) EMULATED_HALVES(__m512, __m256, _mm256_cvtph_ps(emulated::lane_of<__m128i>(x, half)))
 
 // Without optimization, GCC has these two as macros.
