@@ -6,6 +6,16 @@
 
 namespace pallasite {
 
+// Calls pass(rows, passes, first_row) once, or twice for more rows than the registers hold. The first two are
+// constants.
+template <int Rows, class Pass>
+INLINE void in_passes(Pass pass) {
+  constexpr int kFirst = Rows <= kTileRows ? Rows : divide_up(Rows, 2);
+  constexpr std::integral_constant<int, (kFirst < Rows ? 2 : 1)> passes;
+  pass(std::integral_constant<int, kFirst>{}, passes, 0);
+  if constexpr (kFirst < Rows) pass(std::integral_constant<int, Rows - kFirst>{}, passes, kFirst);
+}
+
 // Reads the pages where they lie, for a span that one tile uses. Each product fetches what the next one reads, so
 // that memory never rests.
 template <class Element>
@@ -21,25 +31,21 @@ class PagedContext {
 
   template <int Rows>
   void multiply_keys(Span span, const float* queries, float* scores) {
-    constexpr int kFirst = kFirstPassRows<Rows>, kPasses = kFirst < Rows ? 2 : 1;
-    pass_over_keys<kFirst, kPasses>(span, queries, scores);
-    if constexpr (kPasses == 2)
-      pass_over_keys<Rows - kFirst, 2>(span, queries + kFirst * kQueryStride, scores + kFirst * kScoreStride);
+    in_passes<Rows>([&](auto rows, auto passes, int first) {
+      pass_over_keys<rows, passes>(span, queries + first * kQueryStride, scores + first * kScoreStride);
+    });
     own_values_.finish();
   }
 
   template <int Rows>
   void multiply_values(Span span, const float* weights, Partials out) {
-    constexpr int kFirst = kFirstPassRows<Rows>, kPasses = kFirst < Rows ? 2 : 1;
-    pass_over_values<kFirst, kPasses>(span, weights, out);
-    if constexpr (kPasses == 2)
-      pass_over_values<Rows - kFirst, 2>(span, weights + kFirst * kScoreStride, out.from(kFirst));
+    in_passes<Rows>([&](auto rows, auto passes, int first) {
+      pass_over_values<rows, passes>(span, weights + first * kScoreStride, out.from(first));
+    });
     next_keys_.finish();
   }
 
  private:
-  template <int Rows>
-  static constexpr int kFirstPassRows = Rows <= kTileRows ? Rows : divide_up(Rows, 2);
   // The sums of a few rows over one panel are too few to hide the latency of an addition.
   template <int Rows>
   static constexpr bool kTakesTwoPanels = 2 * Rows <= kTileRows;

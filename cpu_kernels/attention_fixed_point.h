@@ -161,14 +161,14 @@ class PagedContext<InSquares<Code>> {
 
   template <int Rows>
   void multiply_keys(Span span, const Queries<Element>& queries, float* scores) {
-    in_passes<Rows>(own_values_, [&](auto rows, int first_row, auto fetch) {
+    in_fetching_passes<Rows>(own_values_, [&](auto rows, int first_row, auto fetch) {
       squares_.template multiply_keys<decltype(rows)::value>(span, queries, first_row, scores, fetch);
     });
   }
 
   template <int Rows>
   void multiply_values(Span span, float* weights, Partials out) {
-    in_passes<Rows>(next_keys_, [&](auto rows, int first_row, auto fetch) {
+    in_fetching_passes<Rows>(next_keys_, [&](auto rows, int first_row, auto fetch) {
       squares_.template multiply_values<decltype(rows)::value>(span, weights, first_row, out, fetch);
     });
   }
@@ -179,14 +179,13 @@ class PagedContext<InSquares<Code>> {
 
   // The passes share the fetching.
   template <int Rows, class Pass>
-  static INLINE void in_passes(PageFetcher& fetcher, Pass pass) {
-    constexpr int kFirst = Rows <= kTileRows ? Rows : divide_up(Rows, 2), kPasses = kFirst < Rows ? 2 : 1;
-    constexpr int kPairsForLine = kPasses * kCacheLine / (2 * kPanel * sizeof(Code));
-    const auto fetch = [&](int pair) INLINE_LAMBDA {
-      if (pair % kPairsForLine == 0) fetcher.advance(kCacheLine);
-    };
-    pass(std::integral_constant<int, kFirst>{}, 0, fetch);
-    if constexpr (kPasses == 2) pass(std::integral_constant<int, Rows - kFirst>{}, kFirst, fetch);
+  static INLINE void in_fetching_passes(PageFetcher& fetcher, Pass pass) {
+    in_passes<Rows>([&](auto rows, auto passes, int first_row) {
+      constexpr int kPairsForLine = passes * kCacheLine / (2 * kPanel * sizeof(Code));
+      pass(rows, first_row, [&](int pair) INLINE_LAMBDA {
+        if (pair % kPairsForLine == 0) fetcher.advance(kCacheLine);
+      });
+    });
     fetcher.finish();
   }
 

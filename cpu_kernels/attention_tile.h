@@ -127,7 +127,10 @@ class TileAttention {
 
   void fold(Partials into, Partials span, bool first) const {
     const int rows = tile_->rows;
-    if (first) return void(std::copy_n(span.data, rows * span.stride(), into.data));
+    if (first) {
+      std::copy_n(span.data, rows * span.stride(), into.data);
+      return;
+    }
 
     // What each row's old sums and new ones count for. All rows share the exponentials.
     float shares[round_up(2 * kMostQueryRows<Element>, kLanes)] = {};

@@ -1,4 +1,5 @@
 // Products in bfloat16, for bfloat16 and fp8 weights: pairs on AVX-512, or tiles on AMX. Sums are float32.
+// Pairs serve the matrices that do not suit fixed point.
 #pragma once
 
 #include "bfloat16.h"

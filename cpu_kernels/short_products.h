@@ -8,7 +8,7 @@
 
 #include "simd.h"
 
-#if defined(PALLASITE_VNNI)
+#if defined(PALLASITE_AVX512)
 #include "x86_instructions.h"
 #endif
 
