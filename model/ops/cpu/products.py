@@ -187,7 +187,7 @@ def _panel_layout(library: Library, matrix: AnyMatrix) -> panels.Layout:
     codes = arrays.pop("codes")
     parts = {name: panels.Part(row.dtype, row.length, word=row.dtype.itemsize) for name, row in arrays.items()}
     if matrix.format.code_type == FP8.code_type and library.instruction_set in FIXED_POINT_BUILDS:
-        # matmul_fixed_point.h looks for it right behind the scales.
+        # matmul_fixed_point_blocks.h looks for it right behind the scales.
         parts["suits_fixed_point"] = panels.Part(np.uint8, 1, word=1)
     parts["codes"] = panels.Part(codes.dtype, codes.length, word=_kernel(matrix.format).word_bytes)
     return panels.Layout(parts, library.panel_width)
