@@ -97,27 +97,25 @@ void write_token_in_squares(const Attention& a, int64_t token) {
 
 #endif
 
+void each_token(const Attention& a, void (*write_one)(const Attention&, int64_t)) {
+  constexpr int kCostOfScattering = 8;  // a key's elements go to many cache lines
+  parallel_rows(a.query_starts[a.sequences], kCostOfScattering * a.kv_heads * a.head_size,
+                [&](int64_t token) { write_one(a, token); });
+}
+
 }  // namespace
 
 void write_cache(const Attention& a) {
 #if defined(PALLASITE_BF16)
   if (a.format == CacheType::kBfloat16) {
     clear_new_pages(a);
-    return parallel_rows(a.query_starts[a.sequences], a.kv_heads * a.head_size,
-                         [&](int64_t token) { write_token_in_pairs(a, token); });
+    return each_token(a, write_token_in_pairs);
   }
 #elif defined(PALLASITE_AVX2)
-  if (a.format == CacheType::kInt16 || holds_bytes_in_squares(a)) {
-    const auto write_one =
-        a.format == CacheType::kInt16 ? write_token_in_squares<int16_t> : write_token_in_squares<int8_t>;
-    return parallel_rows(a.query_starts[a.sequences], 8 * a.kv_heads * a.head_size,
-                         [&](int64_t token) { write_one(a, token); });
-  }
+  if (a.format == CacheType::kInt16) return each_token(a, write_token_in_squares<int16_t>);
+  if (holds_bytes_in_squares(a)) return each_token(a, write_token_in_squares<int8_t>);
 #endif
-  with_element(a.format, [&](auto* element) {
-    parallel_rows(a.query_starts[a.sequences], 8 * a.kv_heads * a.head_size,
-                  [&](int64_t token) { write_token<std::remove_pointer_t<decltype(element)>>(a, token); });
-  });
+  with_element(a.format, [&](auto* element) { each_token(a, write_token<std::remove_pointer_t<decltype(element)>>); });
 }
 
 }  // namespace pallasite
