@@ -32,3 +32,10 @@ def text_file(tmp_path_factory):
 @pytest.fixture(scope="session")
 def command():
     return lambda *arguments: CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+@pytest.fixture
+def cheap_drafts(monkeypatch):
+    """A tiny model has no tinier draft, so honest costs would turn drafting off."""
+    monkeypatch.setattr("pallasite.runtime.startup.DRAFT_OVERHEAD", 0.01)
+    monkeypatch.setattr("pallasite.runtime.startup.CPU_BALANCE_ROWS", 50)

@@ -1,7 +1,7 @@
-"""A lone sequence's steps on the CPU kernels, as one program that runs for as long as the host feeds it.
+"""A few sequences' decoding steps on the CPU kernels, as one program that runs for as long as the host feeds it.
 
 Calling a step's two programs takes JAX over a millisecond, on a core that the kernels need. The host still plans each
-step. It queues a few at a time, and then sleeps until the last of them begins or a token needs it.
+step. It queues a lone sequence's a few at a time, and then sleeps until the last of them begins or a token needs it.
 """
 
 from collections.abc import Callable, Set
@@ -11,17 +11,19 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Int, UInt32
+from jaxtyping import Array, Bool, Int
 
 from pallasite.cpu_kernels.calls.feed import Address, Feed, FeedResult, exchange
 from pallasite.cpu_kernels.library import Library
 from pallasite.model.ops.attention_types import KVPages
 from pallasite.runtime.execution.forward import Carry, ForwardResult, ForwardState
 from pallasite.runtime.execution.sample import SampleResult
+from pallasite.runtime.execution.step_input import bucket_of
 from pallasite.runtime.sampling.results import NOT_FINITE, ROW
 from pallasite.runtime.sampling.rows import SamplerRows
 
 MIN_LAYERS = 12  # with fewer, a call has too few arrays to repay the compiling of one more program
+MAX_ROWS = 16  # the calls are too small a part of a larger step to repay it
 MAX_STEPS = 32  # of one call, since other threads' JAX programs may have to wait for its end
 PATIENCE_MILLISECONDS = 200  # between looks for Ctrl-C or a failed program; longer than the queued steps take
 
@@ -42,8 +44,8 @@ class DecodeResult(NamedTuple):
 
 @dataclass(frozen=True)
 class DecodePass:
-    forward: Callable[..., ForwardResult]  # for one token
-    sample: Callable[..., SampleResult]  # for one row
+    forward: Callable[..., ForwardResult]
+    sample: Callable[..., SampleResult]  # for as many rows as `forward` has tokens
     library: Library
 
     def decode(
@@ -53,14 +55,15 @@ class DecodePass:
         pool: list[KVPages],
         state: ForwardState,
         sampler_rows: SamplerRows,
-        masks: UInt32[Array, "1 words"],
-        first_packed: Int[Array, "rows 2"],
+        first_packed: Int[Array, "rows bucket+1"],
         feed: Address,
     ) -> DecodeResult:
         def step(carried: tuple[DecodeResult, Array]) -> tuple[DecodeResult, Array]:
             before, packed = carried
             pool, state, _ = self.forward(weights, before.pool, before.state, Carry(), packed, None)
-            sampled = self.sample(head_weights, state.token_ids, sampler_rows, state.pending, masks, None)
+            sampled = self.sample(
+                head_weights, state.token_ids, sampler_rows, state.pending, masks=None, processed=None
+            )
             goes_on, next_packed = exchange(self.library, feed, sampled.results, packed.shape)
             return DecodeResult(pool, state._replace(token_ids=sampled.token_ids), goes_on), next_packed
 
@@ -72,11 +75,16 @@ class DecodeCall:
     """The host's side of one call of that program."""
 
     def __init__(
-        self, library: Library, call: Callable[[Address], Bool[Array, ""]], urgent_token_ids: Set[int] | None
+        self,
+        library: Library,
+        call: Callable[[Address], Bool[Array, ""]],
+        num_rows: int,
+        urgent_token_ids: Set[int] | None,
     ) -> None:
         """An urgent token wakes the host at once. None means that every token is urgent."""
         urgent = [] if urgent_token_ids is None else [*urgent_token_ids, NOT_FINITE]
-        self._feed = Feed(library, ROW.size, urgent)
+        self._feed = Feed(library, num_rows * ROW.size, urgent)
+        self._num_rows = num_rows
         self._goes_on = call(self._feed.address)
         self._num_steps = 1
 
@@ -84,9 +92,9 @@ class DecodeCall:
     def has_room(self) -> bool:
         return self._num_steps < MAX_STEPS
 
-    def add_step(self, packed: Int[np.ndarray, "rows 2"]) -> bool:
+    def add_step(self, packed: Int[np.ndarray, "rows bucket+1"]) -> bool:
         """Returns False if the step needs a new call."""
-        was_added = self.has_room and self._feed.offer(packed)
+        was_added = self.has_room and bucket_of(packed) == self._num_rows and self._feed.offer(packed)
         self._num_steps += was_added
         return was_added
 

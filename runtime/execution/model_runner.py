@@ -19,9 +19,9 @@ from pallasite.runtime.execution.slots import pack_slot, slot_of
 from pallasite.runtime.execution.step_input import pack_step
 from pallasite.runtime.execution.taps import Taps
 from pallasite.runtime.execution.worker import Worker
-from pallasite.runtime.sampling.results import SampledToken, read_results
+from pallasite.runtime.sampling.results import ROW, SampledToken, read_results
 from pallasite.runtime.sampling.rows import SamplerLevel
-from pallasite.runtime.scheduling.plan import Chunk, StepPlan
+from pallasite.runtime.scheduling.plan import StepPlan
 from pallasite.sharding.hosts import Hosts
 
 # What the leader may tell the other hosts to do.
@@ -54,9 +54,14 @@ class Step:
     # The runner fills these in, while the devices are still computing them.
     hidden_states: Float[Array, "kept tokens width"] | None = None
     results: list[QueuedResults] = field(default_factory=list)
-    decode_call: DecodeCall | None = None  # which then has its one result
+    decode_call: DecodeCall | None = None  # which then has its results
     queued_at: float = 0.0
     ended_at: float = 0.0  # known once it has been collected, which may be a few steps later
+
+    @property
+    def lone_call(self) -> DecodeCall | None:
+        """Only a lone sequence's steps are queued several at once, and taken back."""
+        return self.decode_call if len(self.plan.chunks) == 1 else None
 
 
 class ModelRunner:
@@ -67,7 +72,7 @@ class ModelRunner:
         self.worker = Worker(programs)
         self.name = name  # tells the other hosts which of their workers is meant
         self._hosts = hosts
-        self._has_decode_program = hosts.alone and programs.decode_library is not None
+        self._most_decode_rows = max(programs.decode_buckets, default=0) if hosts.alone else 0
         self.steps_ahead = max(len(programs.model.stages) - 1, 1)  # enough to keep every pipeline stage busy
         # A snapshot of a recurrent state is kept only if the host knows its tokens by the next step.
         self._steps_at_once = 1 if programs.geometry.num_state_slots else steps_at_once(programs.model.weight_bytes)
@@ -97,18 +102,18 @@ class ModelRunner:
     def may_queue_behind(self, step: Step, num_queued: int) -> bool:
         """Whether to plan another step right after this one, while Python's code is still in the caches."""
         num_behind_running = num_queued - 1
-        if not step.decode_call or num_behind_running >= self._steps_at_once:
+        if not step.lone_call or num_behind_running >= self._steps_at_once:
             return False
         sequence = step.plan.chunks[0].sequence
-        return step.decode_call.has_room and sequence.num_tokens < sequence.max_length
+        return step.lone_call.has_room and sequence.num_tokens < sequence.max_length
 
     def compiles_after(self, step: Step) -> bool:
         """Whether the next step is likely to compile `Decode`, for which this one's token should not wait."""
-        if step.decode_call or not self._has_decode_program or len(step.plan.chunks) != 1:
+        if step.decode_call or not self._most_decode_rows or len(step.plan.chunks) != 1:
             return False
         sequence = step.plan.chunks[0].sequence
         decodes_next = step.is_plain and sequence.is_decoding and sequence.num_tokens < sequence.max_length
-        return decodes_next and not self.worker.has_compiled(Decode())
+        return decodes_next and not self.worker.has_compiled(Decode(num_rows=1))
 
     def forward(self, step: Step) -> None:
         """Queue the plan's tokens through the layers."""
@@ -123,8 +128,8 @@ class ModelRunner:
         if not plan.chunks:
             return
         packed = pack_step(plan, self.token_bucket(plan), geometry)
-        if step.is_plain and plan.num_tokens == plan.num_logits == 1 and self._has_decode_program:
-            step.decode_call = self.worker.decode(packed, _urgent_token_ids(plan.chunks[0]))
+        if step.is_plain and plan.only_decodes and plan.num_tokens <= self._most_decode_rows:
+            step.decode_call = self.worker.decode(packed, _urgent_token_ids(plan))
         elif step.taps is None:
             self._on_every_host(Worker.forward, packed)
         else:
@@ -151,7 +156,7 @@ class ModelRunner:
         """Wait for a step, and return a token for each of its logits rows."""
         if step.decode_call:
             results, step.ended_at = step.decode_call.next_results()
-            return read_results(results)
+            return read_results(results[: step.plan.num_logits * ROW.size])
         tokens = []
         for array, num_live_rows in step.results:
             tokens += read_results(np.asarray(array)[:num_live_rows].tobytes())
@@ -160,11 +165,11 @@ class ModelRunner:
 
     def withdraw(self, step: Step) -> bool:
         """Take back the last queued step, if it has not begun. Returns whether it did."""
-        if not step.decode_call:
+        if not step.lone_call:
             return False
         [chunk] = step.plan.chunks
         may_be_in_prefix_cache = chunk.positions.start < len(chunk.sequence.token_ids)
-        return not may_be_in_prefix_cache and step.decode_call.withdraw_last_step()
+        return not may_be_in_prefix_cache and step.lone_call.withdraw_last_step()
 
     def _place_adapters(self, plan: StepPlan) -> None:
         for slot, adapter in plan.adapter_loads:
@@ -201,10 +206,11 @@ def follow(hosts: Hosts, runners: Sequence[ModelRunner]) -> None:
         calls[call_name](workers[runner_name], *arrays, **keywords)
 
 
-def _urgent_token_ids(chunk: Chunk) -> Set[int] | None:
+def _urgent_token_ids(plan: StepPlan) -> Set[int] | None:
     """Those that the host must see at once, or None for all."""
-    sequence = chunk.sequence
-    return None if sequence.is_streamed or sequence.params.stop else sequence.stop_token_ids
+    sequence = plan.chunks[0].sequence
+    needs_each_token = len(plan.chunks) > 1 or sequence.is_streamed or sequence.params.stop
+    return None if needs_each_token else sequence.stop_token_ids
 
 
 def _bucket_for(count: int, buckets: list[int]) -> int:

@@ -36,7 +36,9 @@ class Sample:
 
 @dataclass(frozen=True)
 class Decode:
-    """`Forward(1)` and `Sample(1)` in a loop."""
+    """`Forward` and `Sample` in a loop, for steps in which each sequence has one token."""
+
+    num_rows: int
 
 
 @dataclass(frozen=True)

@@ -101,15 +101,17 @@ class Programs:
         is_deep = len(self.model.config.layers) >= decode.MIN_LAYERS
         return ops.library if isinstance(ops, CpuOps) and has_one_device and is_deep else None
 
+    @functools.cached_property
+    def decode_buckets(self) -> list[int]:
+        return [size for size in self.row_buckets if size <= decode.MAX_ROWS] if self.decode_library else []
+
     def usual_keys(self, stage: int) -> list[ProgramKey]:
         """All that a stage runs for requests without experiments."""
         keys: list[ProgramKey] = [Forward(num_tokens, stage) for num_tokens in self.token_buckets]
         keys += [WriteSlot(stage), CopyPage(stage)]
         if stage == self.last_stage:
             keys += [Sample(num_rows, level) for num_rows in self.row_buckets for level in self.sampler_levels]
-        if self.decode_library:
-            keys.append(Decode())
-        return keys
+        return keys + [Decode(num_rows) for num_rows in self.decode_buckets]
 
     def weights(self, stage: int) -> list[Any]:
         return jax.tree.leaves(self.model.stages[stage].decoder)
@@ -157,8 +159,8 @@ class Programs:
                 return self._lower_forward(key)
             case Sample():
                 return self._lower_sample(key)
-            case Decode():
-                return self._lower_decode()
+            case Decode(num_rows):
+                return self._lower_decode(num_rows)
             case Head(num_rows):
                 head = self._sample_pass(Sample(num_rows)).head
                 return self._lower(head, self.last_stage, split=[self.head_weights()], whole=[self._pending_shapes])
@@ -196,16 +198,16 @@ class Programs:
             donated=[1],  # the token ids
         )
 
-    def _lower_decode(self) -> Lowered:
+    def _lower_decode(self, num_rows: int) -> Lowered:
         assert self.decode_library
-        slots, packed = self._slot_shapes, pack_step(StepPlan(), 1, self.geometry)
+        slots, packed = self._slot_shapes, pack_step(StepPlan(), num_rows, self.geometry)
         state = ForwardState(slots.token_ids, slots.page_tables, self._pending_shapes)
-        forward, sample = self._forward_pass(Forward(1)).forward, self._sample_pass(Sample(1)).sample
+        forward, sample = self._forward_pass(Forward(num_rows)).forward, self._sample_pass(Sample(num_rows)).sample
         return self._lower(
             decode.DecodePass(forward, sample, self.decode_library).decode,
             stage=0,
             split=[self.weights(0), self.head_weights(), self._pool_shapes(0)],
-            whole=[state, slots.sampler_rows, self.open_masks(1), packed, np.zeros(2, np.uint32)],
+            whole=[state, slots.sampler_rows, packed, np.zeros(2, np.uint32)],
             donated=[2, 3],  # the pool and the state
         )
 

@@ -65,7 +65,7 @@ class SamplePass:
         token_ids: Int[Array, "slots length"],
         sampler_rows: SamplerRows,
         pending: PendingRows,
-        masks: UInt32[Array, "rows words"],
+        masks: UInt32[Array, "rows words"] | None,
         processed: ProcessedLogits | None,
     ) -> SampleResult:
         rows = pending.next_rows(self.num_rows)

@@ -156,20 +156,20 @@ class Worker:
         sampled.results.copy_to_host_async()
         return sampled.results
 
-    def decode(self, packed: Int[np.ndarray, "rows 2"], urgent_token_ids: Set[int] | None) -> DecodeCall:
-        """`forward` and `sample` for one token. The step joins the program of the step before, if that still runs."""
+    def decode(self, packed: Int[np.ndarray, "rows bucket+1"], urgent_token_ids: Set[int] | None) -> DecodeCall:
+        """`forward` and `sample` at once. The step joins the program of the step before, if that still runs."""
         if self._decoding is None or not self._decoding.add_step(packed):
             assert self.programs.decode_library
             call = functools.partial(self._call_decode, packed)
-            self._decoding = DecodeCall(self.programs.decode_library, call, urgent_token_ids)
+            self._decoding = DecodeCall(self.programs.decode_library, call, bucket_of(packed), urgent_token_ids)
         return self._decoding
 
     def _call_decode(self, packed: np.ndarray, feed: Address) -> Bool[Array, ""]:
-        state, masks = self.stages[0], self._open_masks_on_device(1)
+        state = self.stages[0]
         before = ForwardState(state.slots.token_ids, state.slots.page_tables, state.pending)
         weights, head_weights = state.with_adapters(state.weights), state.with_adapters(self._head_weights)
-        result: DecodeResult = self._program(Decode())(
-            weights, head_weights, state.pool, before, state.slots.sampler_rows, masks, packed, feed
+        result: DecodeResult = self._program(Decode(bucket_of(packed)))(
+            weights, head_weights, state.pool, before, state.slots.sampler_rows, packed, feed
         )
         state.advance(result.pool, result.state)
         return result.goes_on

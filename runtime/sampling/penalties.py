@@ -10,6 +10,8 @@ MASK_WORD_BITS = 32
 
 def ban_unknown_ids(logits: Logits, num_known_ids: int) -> Logits:
     """An embedding may have rows that the tokenizer has no token for."""
+    if num_known_ids >= logits.shape[1]:
+        return logits
     return jnp.where(jnp.arange(logits.shape[1]) < num_known_ids, logits, -jnp.inf)
 
 

@@ -72,8 +72,7 @@ class Pace:
         """The host does not wait for a step that has no logits, so that one is timed together with the next."""
         if not plan.chunks:
             return
-        only_decodes = plan.num_tokens == plan.num_logits == len(plan.chunks)
-        if only_decodes and not self._untimed:
+        if plan.only_decodes and not self._untimed:
             self._last_result_at = self._clock()
             return
         if not self._untimed:

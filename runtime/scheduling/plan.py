@@ -48,6 +48,11 @@ class StepPlan:
     num_tokens: int = 0
     num_logits: int = 0
 
+    @property
+    def only_decodes(self) -> bool:
+        """Each sequence has one token, whose logits are wanted."""
+        return self.num_tokens == self.num_logits == len(self.chunks)
+
     def add_chunk(self, sequence: Sequence, positions: range, logits_positions: range, drafts: list[int]) -> None:
         self.chunks.append(Chunk(sequence, positions, logits_positions, drafts, self.num_tokens, self.num_logits))
         self.num_tokens += len(positions)

@@ -197,7 +197,7 @@ def test_a_lone_sequences_decoding_program_changes_no_bit(base, served, requests
     monkeypatch.setattr("pallasite.runtime.execution.decode.MIN_LAYERS", 0)
     llm = LLM(base, **OPTIONS)
     assert [llm.generate(prompt, SAMPLED, lora_request=choice)[0].outputs for choice in (*requests, None)] == expected
-    assert llm._engine._current_loop().runner.worker.has_compiled(Decode())
+    assert llm._engine._current_loop().runner.worker.has_compiled(Decode(num_rows=1))
 
 
 def test_every_call_takes_an_adapter(served, requests):

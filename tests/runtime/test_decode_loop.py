@@ -1,4 +1,4 @@
-"""A lone sequence's steps run in one program that the host feeds, and give the bits of the two usual programs."""
+"""A few sequences' steps run in one program that the host feeds, and give the bits of the two usual programs."""
 
 import contextlib
 import threading
@@ -22,6 +22,7 @@ from pallasite.llm import engine_of
 from pallasite.runtime.driver import Driver
 from pallasite.runtime.execution import decode
 from pallasite.runtime.execution.program_keys import Decode
+from pallasite.runtime.sampling.results import ROW
 
 SIZES = {"max_num_batched_tokens": 64, "max_num_seqs": 64}  # those of `llm`, whose programs are then in the cache
 SAMPLED = SamplingParams(max_tokens=70, seed=1, ignore_eos=True, logprobs=2, top_p=0.9, frequency_penalty=0.5)
@@ -34,10 +35,11 @@ def slow_exchange(library, address, result, input_shape):
     return exchange(library, address, jnp.where(never_three == 3, 0, result), input_shape)
 
 
-def looping_llm(folder):
+def looping_llm(folder, buckets=(1,), **options):
     with mock.patch.object(decode, "MIN_LAYERS", 0), mock.patch.object(decode, "exchange", slow_exchange):
-        llm = LLM(folder, **SIZES)
-        worker_of(llm).compile([Decode()])
+        with mock.patch.object(decode, "MAX_ROWS", max(buckets)):
+            llm = LLM(folder, **SIZES | options)
+        worker_of(llm).compile([Decode(num_rows) for num_rows in buckets])
     return llm
 
 
@@ -48,6 +50,11 @@ def worker_of(llm):
 @pytest.fixture(scope="module")
 def looping(tiny_folder):
     return looping_llm(tiny_folder)
+
+
+@pytest.fixture(scope="module")
+def batching(tiny_folder):
+    return looping_llm(tiny_folder, buckets=(1, 4, 16))
 
 
 @pytest.fixture
@@ -81,8 +88,47 @@ def test_steps_share_calls_and_no_bit_changes(llm, looping, calls):
     assert SAMPLED.max_tokens / decode.MAX_STEPS < calls.call_count < SAMPLED.max_tokens - 1
 
 
-def test_no_step_overtakes_those_of_a_request_that_comes_and_goes(llm, looping):
-    engine, brief = engine_of(looping), replace(SAMPLED, max_tokens=3)
+def test_a_batch_that_shrinks_shares_calls_in_each_bucket_and_no_bit_changes(llm, batching, calls):
+    lengths = [4, 4, 9, 12, 13, 13, *[14] * 8, 25, 30, 40, 55]
+    prompts = [random_prompt(3, seed) for seed in range(len(lengths))]
+    params = [replace(SAMPLED, max_tokens=length, seed=seed) for seed, length in enumerate(lengths)]
+    assert outputs(batching, prompts, params) == outputs(llm, prompts, params)
+    assert {call.args[1] // ROW.size for call in calls.call_args_list} == {1, 4, 16}
+    assert calls.call_count < max(lengths) - min(lengths)
+
+
+def test_stops_in_a_batch_leave_the_other_sequences_right(llm, batching):
+    prompts = [random_prompt(4, seed) for seed in range(5)]
+    wholes = [whole for [whole] in outputs(llm, prompts, LETTERS)]
+    params = [replace(LETTERS, stop=[whole.text[5 * place + 4 :][:4]]) for place, whole in enumerate(wholes)]
+    params[2] = replace(LETTERS, stop_token_ids=[wholes[2].token_ids[9]])
+    assert outputs(batching, prompts, params) == outputs(llm, prompts, params)
+    assert engine_of(batching).stats.kv_cache_usage == 0
+
+
+@pytest.mark.slow
+def test_a_preempted_batch_keeps_its_bits(llm, tiny_folder, calls):
+    pool = worker_of(llm).stages[0].pool
+    page_bytes = sum(array[0].nbytes for array in jax.tree.leaves(pool))
+    crowded = looping_llm(tiny_folder, buckets=(1, 4), kv_cache_memory_bytes=6 * page_bytes)
+    prompts = [random_prompt(4, seed) for seed in range(4)]
+    results = crowded.generate(prompts, SAMPLED, use_tqdm=False)
+    assert [result.outputs for result in results] == outputs(llm, prompts)
+    assert any(result.metrics.num_preemptions for result in results) and calls.called
+
+
+@pytest.mark.slow
+def test_a_draft_model_guesses_right_in_the_program(llm, tiny_folder, calls, cheap_drafts):
+    drafting = looping_llm(tiny_folder, speculative_config={"model": str(tiny_folder), "num_speculative_tokens": 4})
+    [result] = drafting.generate(random_prompt(4), SAMPLED, use_tqdm=False)
+    assert [result.outputs] == outputs(llm, random_prompt(4))
+    assert result.metrics.num_accepted_tokens == result.metrics.num_draft_tokens > 0
+    assert calls.call_count > SAMPLED.max_tokens / 10
+
+
+@pytest.mark.parametrize("fixture", ["looping", "batching"])
+def test_no_step_overtakes_those_of_a_request_that_comes_and_goes(llm, request, fixture):
+    engine, brief = engine_of(request.getfixturevalue(fixture)), replace(SAMPLED, max_tokens=3)
     lone, driver = engine.make_request(random_prompt(4), SAMPLED), Driver(engine)
     driver.add([lone])
     visitors = [engine.make_request(random_prompt(length, length), brief) for length in (1, 9, 2)]
@@ -163,7 +209,7 @@ def test_steps_past_a_stop_are_taken_back_and_leave_the_prefix_cache_right(llm, 
 def test_a_first_token_does_not_wait_for_the_program_to_compile(looping, calls):
     engine = engine_of(looping)
     with mock.patch.dict(worker_of(looping)._compiled), Driver(engine) as driver:
-        del worker_of(looping)._compiled[Decode()]
+        del worker_of(looping)._compiled[Decode(num_rows=1)]
         request = engine.make_request(random_prompt(4), SAMPLED)
         driver.add([request])
         driver.step()
@@ -213,7 +259,7 @@ def test_an_urgent_result_wakes_the_host_though_inputs_are_left(llm, urgent):
 
 
 def test_the_host_does_not_wait_forever_for_a_program_that_has_ended(llm):
-    call = decode.DecodeCall(engine_of(llm).model.ops.library, lambda address: jnp.array(False), set())
+    call = decode.DecodeCall(engine_of(llm).model.ops.library, lambda address: jnp.array(False), 1, set())
     with pytest.raises(RuntimeError, match="ended without a step's results"):
         call.next_results()
 
@@ -225,9 +271,11 @@ def tier(family):
 @pytest.mark.parametrize("name", [pytest.param(name, marks=tier(name)) for name in cases.FAMILIES])
 def test_every_family_gives_the_same_bits_and_the_loop_copies_no_cache(tmp_path, name):
     folder = cases.write(tmp_path, name)
-    llm = looping_llm(folder)
-    [[alone]] = outputs(llm, random_prompt(4))
-    assert [alone] == outputs(llm, [random_prompt(4), random_prompt(4, 1)])[0]
+    llm = looping_llm(folder, buckets=(1, 4))
+    prompts = [random_prompt(4, seed) for seed in range(5)]  # too many for the program
+    expected = outputs(llm, prompts)
+    assert outputs(llm, prompts[0]) == expected[:1]
+    assert outputs(llm, prompts[:3]) == expected[:3]
     worker = worker_of(llm)
-    temporary_bytes = worker._compiled[Decode()].memory_analysis().temp_size_in_bytes
+    temporary_bytes = worker._compiled[Decode(num_rows=4)].memory_analysis().temp_size_in_bytes
     assert temporary_bytes < max(array.nbytes for array in jax.tree.leaves(worker.stages[0].pool)) / 2

@@ -56,7 +56,7 @@ class ModelDrafter:
         started = set(self.scheduler.running)
         while started <= set(self.scheduler.running) and (plan := self.scheduler.plan()).chunks:
             started.update(plan.admitted)
-            step = Step(plan)
+            step = Step(plan, is_plain=True)
             self._runner.forward(step)
             self._runner.sample(step)
             steps.append(step)

@@ -22,17 +22,12 @@ SETTINGS = [
     SamplingParams(seed=3, logit_bias=FEW_TOKENS, structured_outputs=StructuredOutputsParams(regex="([ab]{5}-){9}")),
 ]
 
+pytestmark = pytest.mark.usefixtures("cheap_drafts")
+
 
 @pytest.fixture(scope="module")
 def windowed_folder(tmp_path_factory):
     return tiny.write_llama(tmp_path_factory.mktemp("windowed"), model_type="mistral", sliding_window=9)
-
-
-@pytest.fixture(autouse=True)
-def cheap_drafts(monkeypatch):
-    """A tiny model has no tinier draft, so honest costs would turn drafting off."""
-    monkeypatch.setattr("pallasite.runtime.startup.DRAFT_OVERHEAD", 0.01)
-    monkeypatch.setattr("pallasite.runtime.startup.CPU_BALANCE_ROWS", 50)
 
 
 @pytest.mark.parametrize("windowed", [False, True])
