@@ -116,5 +116,9 @@ def write_llama(folder, shards=1, **changes):
     return write_checkpoint(folder, LLAMA | changes, llama_tensors(LLAMA | changes), shards)
 
 
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
 def random_prompt(length, seed=0):
     return {"prompt_token_ids": np.random.RandomState(seed).randint(0, 256, length).tolist()}

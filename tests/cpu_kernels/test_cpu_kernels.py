@@ -13,6 +13,7 @@ from builds import (
     as_the_kernel_reads,
 )
 from scipy import special
+from tiny import normal
 
 from pallasite.model.formats.catalog import format_named
 from pallasite.model.formats.matrix import Matrix
@@ -25,10 +26,6 @@ from pallasite.model.ops.reference import Activation, Ops
 
 ALL_OPS = {**EVERY_BUILD, "xla": Ops(), "xla-cpu": PlainCpuOps()}
 DISTINCT_OPS = [*ONE_OF_EACH_WIDTH, "xla", "xla-cpu"]
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
 
 
 def matrix_in(format, *shape):

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from builds import FIXED_POINT_BUILDS, ROUNDING_BUILDS, allowed_to_round
+from tiny import normal
 
 from pallasite.model.formats.catalog import FP8_BLOCKS
 from pallasite.model.formats.matrix import Matrix
@@ -18,10 +19,6 @@ LARGEST_ERROR = {"bfloat16": 2**-12, "fp8": 2**-10.5, "fp8_g128": 2**-10.5}
 
 pytestmark = pytest.mark.parametrize("build", FIXED_POINT_BUILDS)
 each_format = pytest.mark.parametrize("format", LARGEST_ERROR)
-
-
-def normal(*shape):
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
 def matrix_in(format, weights):

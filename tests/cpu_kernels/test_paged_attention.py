@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from builds import EVERY_BUILD, INTEGER_CACHE_BUILDS, ONE_OF_EACH_WIDTH, ROUNDING_BUILDS
 from scipy import special
+from tiny import normal
 
 from pallasite.model.ops.attention_types import AttentionSpec, Rotation
 from pallasite.model.ops.batch import FlatBatch
@@ -15,10 +16,6 @@ from pallasite.model.ops.cpu import PlainCpuOps
 
 DISTINCT_OPS = {**ONE_OF_EACH_WIDTH, "xla-cpu": PlainCpuOps()}
 on_integer_builds = pytest.mark.parametrize("name", INTEGER_CACHE_BUILDS)
-
-
-def normal(*shape):
-    return np.random.default_rng([0, *shape]).standard_normal(shape, np.float32)
 
 
 def dense_attention(qkv, angles, spec, cache_dtype):

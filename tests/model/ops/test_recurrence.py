@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from builds import ONE_OF_EACH_WIDTH as BUILDS
 from scipy import special
+from tiny import normal
 
 from pallasite.model.layers.cache import FixedState
 from pallasite.model.ops.checks.recurrence import (
@@ -20,10 +21,6 @@ from pallasite.model.ops.reference import Ops
 from pallasite.model.ops.state_types import DeltaRuleSpec
 
 BATCH = state_batch(CHUNK_LENGTHS, 32)
-
-
-def normal(*shape):
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
 def expected_of(step, rows, slots):
