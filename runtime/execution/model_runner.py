@@ -79,7 +79,7 @@ class ModelRunner:
         self._adapter_slots = np.full(programs.capacity.num_slots, NO_ADAPTER, np.int32)  # as the devices have them
 
     def warm_up(self) -> None:
-        """Compile every bucket, and run each once on an empty batch."""
+        """Compile every bucket, and run those of `forward` and `sample` once on an empty batch."""
         programs = self.programs
         self._on_every_host(Worker.compile_usual_programs)
         for bucket in programs.token_buckets:
@@ -108,12 +108,14 @@ class ModelRunner:
         return step.lone_call.has_room and sequence.num_tokens < sequence.max_length
 
     def compiles_after(self, step: Step) -> bool:
-        """Whether the next step is likely to compile `Decode`, for which this one's token should not wait."""
-        if step.decode_call or not self._most_decode_rows or len(step.plan.chunks) != 1:
+        """Whether the next step is likely to compile `Decode`, for which this one's tokens should not wait."""
+        if step.decode_call or not step.is_plain or len(step.plan.chunks) > self._most_decode_rows:
             return False
-        sequence = step.plan.chunks[0].sequence
-        decodes_next = step.is_plain and sequence.is_decoding and sequence.num_tokens < sequence.max_length
-        return decodes_next and not self.worker.has_compiled(Decode(num_rows=1))
+        sequences = [chunk.sequence for chunk in step.plan.chunks]
+        going_on = [sequence for sequence in sequences if sequence.num_tokens < sequence.max_length]
+        if not going_on or not all(sequence.is_decoding for sequence in going_on):
+            return False
+        return not self.worker.has_compiled(Decode(_bucket_for(len(going_on), self.programs.decode_buckets)))
 
     def forward(self, step: Step) -> None:
         """Queue the plan's tokens through the layers."""
@@ -207,7 +209,7 @@ def follow(hosts: Hosts, runners: Sequence[ModelRunner]) -> None:
 
 
 def _urgent_token_ids(plan: StepPlan) -> Set[int] | None:
-    """Those that the host must see at once, or None for all."""
+    """Those that the host must see at once, or None for all. The feed looks only at a step's first token."""
     sequence = plan.chunks[0].sequence
     needs_each_token = len(plan.chunks) > 1 or sequence.is_streamed or sequence.params.stop
     return None if needs_each_token else sequence.stop_token_ids

@@ -157,7 +157,11 @@ class Worker:
         return sampled.results
 
     def decode(self, packed: Int[np.ndarray, "rows bucket+1"], urgent_token_ids: Set[int] | None) -> DecodeCall:
-        """`forward` and `sample` at once. The step joins the program of the step before, if that still runs."""
+        """`forward` and `sample` at once. The step joins the program of the step before, if that still runs.
+
+        It then keeps that call's urgent tokens and adapters. Those change only with an admission, whose `write_slot`
+        makes the next step start a new call.
+        """
         if self._decoding is None or not self._decoding.add_step(packed):
             assert self.programs.decode_library
             call = functools.partial(self._call_decode, packed)

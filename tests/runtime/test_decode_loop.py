@@ -206,14 +206,17 @@ def test_steps_past_a_stop_are_taken_back_and_leave_the_prefix_cache_right(llm, 
     assert any(withdrawals)
 
 
-def test_a_first_token_does_not_wait_for_the_program_to_compile(looping, calls):
-    engine = engine_of(looping)
-    with mock.patch.dict(worker_of(looping)._compiled), Driver(engine) as driver:
-        del worker_of(looping)._compiled[Decode(num_rows=1)]
-        request = engine.make_request(random_prompt(4), SAMPLED)
-        driver.add([request])
-        driver.step()
-    assert (request.num_generated_tokens, calls.call_count) == (1, 0)
+@pytest.mark.parametrize(("count", "bucket"), [(1, 1), (3, 4)])
+def test_first_tokens_do_not_wait_for_the_program_to_compile(batching, calls, count, bucket):
+    engine = engine_of(batching)
+    with mock.patch.dict(worker_of(batching)._compiled), Driver(engine) as driver:
+        del worker_of(batching)._compiled[Decode(bucket)]
+        requests = [engine.make_request(random_prompt(4, seed), SAMPLED) for seed in range(count)]
+        driver.add(requests)
+        while not driver.step():
+            pass
+    assert [request.num_generated_tokens for request in requests] == [1] * count
+    assert not calls.called
 
 
 def test_a_feed_keeps_its_order_and_ends_with_its_program(llm):
