@@ -2,6 +2,7 @@
 // XLA's FFI header takes seconds to compile.
 #include "bindings.h"
 
+#include "allocation_bindings.h"
 #include "attention_bindings.h"
 #include "bfloat16_matrix_bindings.h"
 #include "delta_rule_bindings.h"
@@ -21,12 +22,7 @@
 
 using namespace pallasite;
 
-// Leaves the memory untouched, so that a pool costs neither time nor memory until its pages are used.
-static ffi::Error run_allocate(Out) { return ffi::Error::Success(); }
-
 #pragma GCC visibility push(default)
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(pallasite_allocate, run_allocate, ffi::Ffi::Bind().Ret<Any>());
 
 extern "C" int pallasite_panel_width() { return kPanel; }
 extern "C" void pallasite_set_threads(int count) { set_thread_count(count); }

@@ -17,7 +17,11 @@ def optional(array: Array | None) -> Array | np.ndarray:
     return np.zeros(0, np.float32) if array is None else array
 
 
-@jax.jit(static_argnums=(0, 1, 2))
-def allocate(library: Library, shape: tuple[int, ...], dtype: type) -> Array:
-    """An array that holds anything, and takes no memory until it is written."""
-    return jax.ffi.ffi_call(library.target("allocate"), jax.ShapeDtypeStruct(shape, dtype))()
+@jax.jit(static_argnums=(0, 1, 2, 3))
+def allocate(library: Library, shape: tuple[int, ...], dtype: type, fills_in_order: bool) -> Array:
+    """An array that holds anything, and takes no memory until it is written.
+
+    One that fills from its start gets huge pages, on which scattered writes would waste memory.
+    """
+    call = jax.ffi.ffi_call(library.target("allocate"), jax.ShapeDtypeStruct(shape, dtype))
+    return call(fills_in_order=fills_in_order)

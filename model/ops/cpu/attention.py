@@ -1,5 +1,7 @@
 """Pages in the native kernels' layout, and attention over them."""
 
+from functools import partial
+
 import jax
 import numpy as np
 from jaxtyping import Array, Float
@@ -18,11 +20,12 @@ def new_pages(library: Library, count: int, shape: KVShape, cache_dtype: str) ->
     dtype = kernels.CACHE_TYPES[cache_dtype].held_as
     value_width = shape.head_size + -shape.head_size % library.panel_width
     slots = (count, shape.kv_heads, PAGE_SIZE)
-    keys = allocate(library, (count, shape.kv_heads, shape.head_size, PAGE_SIZE), dtype)
-    values = allocate(library, (*slots, value_width), dtype)
+    new_array = partial(allocate, library, fills_in_order=True)  # the pool hands out unused pages from the first on
+    keys = new_array((count, shape.kv_heads, shape.head_size, PAGE_SIZE), dtype)
+    values = new_array((*slots, value_width), dtype)
     if cache_dtype not in LARGEST_CACHE_CODE:
         return KVPages(keys, values)
-    return KVPages(keys, values, allocate(library, slots, np.float32), allocate(library, slots, np.float32))
+    return KVPages(keys, values, new_array(slots, np.float32), new_array(slots, np.float32))
 
 
 def attention(

@@ -39,7 +39,7 @@ class CpuOps(Ops):
         return f"native CPU kernels ({self.library.instruction_set}, {self.library.threads} threads)"
 
     def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> Shaped[Array, "*shape"]:
-        return allocate(self.library, shape, np.dtype(dtype).type)
+        return allocate(self.library, shape, np.dtype(dtype).type, fills_in_order=False)
 
     # Products
 
