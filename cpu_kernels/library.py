@@ -30,6 +30,7 @@ KERNELS = (
     "convolve",
     "delta_rule",
     "argmax",
+    "draw",
     "all_finite",
     "allocate",
     "exchange",

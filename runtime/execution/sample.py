@@ -13,12 +13,13 @@ from pallasite.model.adapters.slot_layout import SlotLayout
 from pallasite.model.adapters.slotted_ops import SlottedOps
 from pallasite.model.decoder import Decoder
 from pallasite.model.ops.batch import RowBatch
+from pallasite.model.ops.draw_types import Logits
 from pallasite.model.ops.reference import Ops
 from pallasite.runtime.execution.adapter_tables import AdapterTables
 from pallasite.runtime.execution.pending_rows import PendingRows
 from pallasite.runtime.sampling import sampler
 from pallasite.runtime.sampling.results import NOT_FINITE, NUM_COLUMNS, TOKEN
-from pallasite.runtime.sampling.rows import Logits, SamplerLevel, SamplerRows
+from pallasite.runtime.sampling.rows import SamplerLevel, SamplerRows
 from pallasite.runtime.sampling.sampler import SamplerInput
 
 LogitsProcessor = Callable[..., Array]

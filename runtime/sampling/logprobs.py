@@ -4,12 +4,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
+from pallasite.model.ops.draw_types import Logits
 from pallasite.model.ops.fixed_order import row_sums
 from pallasite.model.ops.reference import Ops
 from pallasite.runtime.config.sampling_params import MAX_LOGPROBS
 from pallasite.runtime.sampling.likeliest import likeliest_ids
 from pallasite.runtime.sampling.results import LogprobRows
-from pallasite.runtime.sampling.rows import Logits
 
 SHORT_ROW = 4096
 

@@ -3,7 +3,8 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Int, UInt32
 
-from pallasite.runtime.sampling.rows import Logits, SamplerRows
+from pallasite.model.ops.draw_types import Logits
+from pallasite.runtime.sampling.rows import SamplerRows
 
 MASK_WORD_BITS = 32
 

@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
 
+from pallasite.model.ops.draw_types import DrawSettings
 from pallasite.runtime.config.sampling_params import MAX_BIASES, MAX_STOPS, SamplingParams
 
 MAX_BIAS_ENTRIES = MAX_BIASES + 2 * MAX_STOPS  # a request's biases, its stop tokens and the model's
 NO_TOKEN = np.iinfo(np.int32).max
 SMALLEST_TEMPERATURE = 1e-30  # XLA would flush a smaller one to zero
-
-Logits = Float[Array, "rows vocab"]
 
 
 class SamplerLevel(IntEnum):
@@ -52,6 +51,9 @@ class SamplerRows(NamedTuple):
     prompt_logprobs: Int[Any, "*rows"]
     bias_ids: Int[Any, "*rows entries"]  # padded with ids past the vocabulary
     biases: Float[Any, "*rows entries"]  # minus infinity marks a stop token
+
+    def draw_settings(self, positions: Int[Array, "rows"]) -> DrawSettings:
+        return DrawSettings(self.key, positions, self.temperature, self.min_p, self.top_k, self.top_p)
 
 
 def sampler_row(

@@ -11,12 +11,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int, UInt32
 
+from pallasite.model.ops.draw_types import Logits
 from pallasite.model.ops.reference import Ops
-from pallasite.model.ops.reference.logits import argmax
-from pallasite.runtime.sampling import draw, filters, penalties
+from pallasite.model.ops.reference.draw import draw_unbranched
+from pallasite.runtime.sampling import penalties
 from pallasite.runtime.sampling.logprobs import logprobs_of
 from pallasite.runtime.sampling.results import no_logprobs, pack_results
-from pallasite.runtime.sampling.rows import Logits, SamplerLevel, SamplerRows
+from pallasite.runtime.sampling.rows import SamplerLevel, SamplerRows
 
 
 class SamplerInput(NamedTuple):
@@ -54,11 +55,8 @@ def sample(
             lambda: penalties.apply_penalties(biased, rows, token_ids[batch.slots], positions),
             otherwise=biased,
         )
-        return lax.cond(
-            is_random.any(),
-            lambda: _draw(ops, penalized, rows, positions, is_random),
-            lambda: ops.argmax(penalized),
-        )
+        settings = rows.draw_settings(positions)
+        return lax.cond(is_random.any(), lambda: ops.draw(penalized, settings), lambda: ops.argmax(penalized))
 
     is_adjusted = is_random | is_biased | is_penalized
     chosen = lax.cond(is_adjusted.any(), adjust_and_choose, lambda: ops.argmax(scores))
@@ -85,7 +83,7 @@ def sample_unbranched(
     scores = logits if batch.processed_logits is None else batch.processed_logits
     scores = penalties.ban_unknown_ids(scores, num_known_ids)
     if level == SamplerLevel.PLAIN:
-        tokens = _draw_unbranched(scores, rows, positions, filtered=False)
+        tokens = draw_unbranched(scores, rows.draw_settings(positions), filtered=False)
         return pack_results(ops.all_finite(logits), tokens, no_logprobs(len(tokens)))
 
     if batch.masks is not None:
@@ -93,40 +91,13 @@ def sample_unbranched(
     scores = penalties.add_biases(scores, rows, positions)
     if level == SamplerLevel.FULL:
         scores = penalties.apply_penalties(scores, rows, token_ids[batch.slots], positions)
-    chosen = _draw_unbranched(scores, rows, positions, filtered=level == SamplerLevel.FULL)
+    chosen = draw_unbranched(scores, rows.draw_settings(positions), filtered=level == SamplerLevel.FULL)
 
     is_scored = positions + 1 < rows.prompt_length
     tokens = jnp.where(is_scored, token_ids[batch.slots, positions + 1], chosen)
     is_reported = is_scored | (rows.logprobs >= 0)  # the host takes far longer to read a row that has logprobs
     logprobs = logprobs_of(ops, logits, tokens, None, num_known_ids).packed()
     return pack_results(ops.all_finite(logits), tokens, jnp.where(is_reported[:, None], logprobs, 0))
-
-
-def _draw_unbranched(
-    scores: Logits, rows: SamplerRows, positions: Int[Array, "rows"], filtered: bool
-) -> Int[Array, "rows"]:
-    is_random = rows.temperature > 0
-    scores = draw.apply_temperature(scores, rows, is_random)
-    floor = filters.min_p_floor(rows.min_p)
-    if filtered:
-        floor = jnp.maximum(floor, filters.top_k_floor(scores, rows.top_k, unrolled=True))
-        floor = jnp.maximum(floor, filters.top_p_floor(scores, floor, rows.top_p))
-    # One reduction is one launch, where `ops.argmax` takes several.
-    return argmax(draw.add_noise(scores, floor, rows, positions, is_random))
-
-
-def _draw(
-    ops: Ops, scores: Logits, rows: SamplerRows, positions: Int[Array, "rows"], is_random: Bool[Array, "rows"]
-) -> Int[Array, "rows"]:
-    scores = draw.apply_temperature(scores, rows, is_random)
-    top_k_floor = filters.top_k_floor(scores, jnp.where(is_random, rows.top_k, 0), unrolled=False)
-    floor = jnp.maximum(filters.min_p_floor(rows.min_p), top_k_floor)
-    noisy = draw.add_noise(scores, floor, rows, positions, is_random)
-    drawn = ops.argmax(noisy)
-    has_top_p = is_random & (rows.top_p < 1)
-    return _if_any(
-        has_top_p, lambda: draw.redraw_within_top_p(ops, drawn, scores, noisy, rows.top_p, has_top_p), otherwise=drawn
-    )
 
 
 def _if_any(is_needed: Bool[Array, "rows"], compute: Callable[[], Array], otherwise: Array) -> Array:

@@ -1,4 +1,4 @@
-// Prints a digest of what the products and attention give for seeded inputs, in each format. See scripts/check-arm.
+// Prints a digest of what the products, attention and the draw give for seeded inputs. See scripts/check-arm.
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
@@ -7,6 +7,7 @@
 
 #include "attention.h"
 #include "bfloat16_matrix.h"
+#include "draw.h"
 #include "matmul.h"
 #include "simd.h"
 #include "threads.h"
@@ -96,6 +97,14 @@ void check_attention(CacheType format) {
   }
 }
 
+void check_draw(int32_t top_k, float top_p) {
+  constexpr int kRows = 200, kVocab = 1001;
+  std::vector<float> tokens;
+  for (int32_t row = 0; row < kRows; row++)
+    tokens.push_back(draw(random_floats(kVocab).data(), kVocab, {{1, 2}, row, 0.7f, 0.f, top_k, top_p}));
+  print_digest("draw", 0, kRows, tokens);
+}
+
 }  // namespace
 
 int main() {
@@ -108,4 +117,6 @@ int main() {
   }
   for (CacheType format : {CacheType::kFloat32, CacheType::kFloat16, CacheType::kInt8, CacheType::kFp8})
     check_attention(format);
+  check_draw(0, 1.f);
+  check_draw(50, 0.6f);
 }

@@ -8,13 +8,14 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from pallasite.cpu_kernels.calls import low_rank, recurrence, rowwise
 from pallasite.cpu_kernels.calls.buffers import allocate
-from pallasite.cpu_kernels.calls.logits import all_finite, argmax
+from pallasite.cpu_kernels.calls.logits import all_finite, argmax, draw
 from pallasite.cpu_kernels.library import Library
 from pallasite.cpu_kernels.panels import Arena
 from pallasite.model.formats.matrix import AnyMatrix, Matrix, PackedMatrix, as_packed, as_plain
 from pallasite.model.ops.attention_types import AttentionSpec, KVPages, KVShape, Rotation
 from pallasite.model.ops.batch import Batch, ExpertBatch, FlatBatch
 from pallasite.model.ops.cpu import attention, latent_attention, mamba, products
+from pallasite.model.ops.draw_types import DrawSettings
 from pallasite.model.ops.latent_types import LatentInputs, LatentSpec
 from pallasite.model.ops.low_rank_types import SlotTerms
 from pallasite.model.ops.mamba_types import MambaSpec, MambaWeights
@@ -120,6 +121,9 @@ class CpuOps(Ops):
 
     def argmax(self, scores: Float[Array, "rows vocab"]) -> Int[Array, "rows"]:
         return argmax(self.library, scores.astype(np.float32))
+
+    def draw(self, scores: Float[Array, "rows vocab"], settings: DrawSettings) -> Int[Array, "rows"]:
+        return draw(self.library, scores.astype(np.float32), *settings)
 
     def all_finite(self, logits: Float[Array, "rows vocab"]) -> Bool[Array, "rows"]:
         return all_finite(self.library, logits.astype(np.float32))

@@ -12,10 +12,12 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 from pallasite.model.formats.matrix import AnyMatrix, Matrix, as_plain
 from pallasite.model.ops.attention_types import AttentionSpec, KVPages, KVShape, Rotation
 from pallasite.model.ops.batch import Batch, ExpertBatch, FlatBatch
+from pallasite.model.ops.draw_types import DrawSettings
 from pallasite.model.ops.latent_types import LatentInputs, LatentSpec
 from pallasite.model.ops.low_rank_types import SlotTerms
 from pallasite.model.ops.mamba_types import MambaSpec, MambaWeights
 from pallasite.model.ops.reference import attention, delta_rule, latent_attention, mamba, products, recurrence, rowwise
+from pallasite.model.ops.reference.draw import draw
 from pallasite.model.ops.reference.latent_attention import AbsorbedQueries
 from pallasite.model.ops.reference.logits import all_finite, argmax_by_blocks
 from pallasite.model.ops.reference.low_rank import low_rank_product
@@ -163,6 +165,9 @@ class Ops:
     def argmax(self, scores: Float[Array, "rows vocab"]) -> Int[Array, "rows"]:
         """The first of each row's largest."""
         return argmax_by_blocks(scores)
+
+    def draw(self, scores: Float[Array, "rows vocab"], settings: DrawSettings) -> Int[Array, "rows"]:
+        return draw(scores, settings)
 
     def all_finite(self, logits: Float[Array, "rows vocab"]) -> Bool[Array, "rows"]:
         return all_finite(logits)

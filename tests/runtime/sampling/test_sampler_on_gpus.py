@@ -7,9 +7,11 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
+from sorting import sorted_choice
 
 from pallasite import LLM, SamplingParams
 from pallasite.model.ops.reference import Ops
+from pallasite.model.ops.reference.draw import gumbel_noise
 from pallasite.runtime.cache.geometry import CacheGeometry
 from pallasite.runtime.config.sampling_params import NEUTRAL
 from pallasite.runtime.execution.programs import Programs
@@ -17,7 +19,6 @@ from pallasite.runtime.execution.slots import blank_slot
 from pallasite.runtime.features.grammars.masks import GRAMMAR
 from pallasite.runtime.requests.admission import Admission
 from pallasite.runtime.sampling import sampler
-from pallasite.runtime.sampling.draw import gumbel_noise
 from pallasite.runtime.sampling.likeliest import likeliest_ids
 from pallasite.runtime.sampling.results import read_results
 from pallasite.runtime.sampling.rows import SamplerLevel, sampler_row
@@ -26,18 +27,6 @@ ROWS, VOCAB, SAMPLABLE = 600, 90, 80
 
 unbranched = jax.jit(partial(sampler.sample_unbranched, Ops()), static_argnums=(3, 4))
 general = jax.jit(partial(sampler.sample, Ops()), static_argnums=3)
-
-
-def sorted_choice(logits, noise, temperature, min_p, top_k, top_p):
-    if not temperature:
-        return logits.argmax()
-    weights = np.exp((logits.astype(np.float64) - logits.max()) / temperature)
-    kept = weights >= min_p
-    if top_k:
-        kept &= logits >= np.sort(logits)[::-1][:top_k][-1]
-    ahead = np.array([weights[kept & (logits > own)].sum() for own in logits])
-    kept &= (ahead == 0) | (ahead < top_p * weights[kept].sum()) | (top_p == 1)
-    return np.where(kept, (logits - logits.max()) / temperature + noise, -np.inf).argmax()
 
 
 @pytest.mark.parametrize("filtered", [False, True])

@@ -8,7 +8,7 @@ from scipy import special, stats
 from tiny import EOS, random_prompt
 
 from pallasite import SamplingParams
-from pallasite.runtime.sampling.draw import gumbel_noise
+from pallasite.model.ops.reference.draw import gumbel_noise
 
 PROMPT = random_prompt(5)
 TOKENS = 258

@@ -7,9 +7,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from pallasite.model.ops.reference import Ops
-from pallasite.runtime.sampling.filters import Floor
-from pallasite.runtime.sampling.rows import Logits, SamplerRows
+from pallasite.model.ops.draw_types import DrawSettings, Logits
+from pallasite.model.ops.reference.filters import Floor, min_p_floor, top_k_floor, top_p_floor
+from pallasite.model.ops.reference.logits import argmax, argmax_by_blocks
 
 
 class _Candidates(NamedTuple):
@@ -17,21 +17,45 @@ class _Candidates(NamedTuple):
     is_outside: Bool[Array, "rows"]  # of the nucleus
 
 
-def apply_temperature(scores: Logits, rows: SamplerRows, is_random: Bool[Array, "rows"]) -> Logits:
+def draw(scores: Logits, settings: DrawSettings) -> Int[Array, "rows"]:
+    """Its loops and branches skip the work that no row asks for."""
+    is_random = settings.temperature > 0
+    scores = _apply_temperature(scores, settings)
+    top_k = jnp.where(is_random, settings.top_k, 0)
+    floor = jnp.maximum(min_p_floor(settings.min_p), top_k_floor(scores, top_k, unrolled=False))
+    noisy = _add_noise(scores, floor, settings)
+    drawn = argmax_by_blocks(noisy)
+    has_top_p = is_random & (settings.top_p < 1)
+    return lax.cond(
+        has_top_p.any(), lambda: _redraw_within_top_p(drawn, scores, noisy, settings.top_p, has_top_p), lambda: drawn
+    )
+
+
+def draw_unbranched(scores: Logits, settings: DrawSettings, filtered: bool) -> Int[Array, "rows"]:
+    """The same tokens, with no loop or branch. Unless `filtered`, it leaves out `top_k` and `top_p`."""
+    scores = _apply_temperature(scores, settings)
+    floor = min_p_floor(settings.min_p)
+    if filtered:
+        floor = jnp.maximum(floor, top_k_floor(scores, settings.top_k, unrolled=True))
+        floor = jnp.maximum(floor, top_p_floor(scores, floor, settings.top_p))
+    # One reduction is one launch, where `argmax_by_blocks` takes several.
+    return argmax(_add_noise(scores, floor, settings))
+
+
+def _apply_temperature(scores: Logits, settings: DrawSettings) -> Logits:
     """The peak goes to zero first, so that a tiny temperature sends the others to minus infinity and not to NaN."""
-    return (scores - scores.max(-1, keepdims=True)) / jnp.where(is_random, rows.temperature, 1)[:, None]
+    temperature = jnp.where(settings.temperature > 0, settings.temperature, 1)
+    return (scores - scores.max(-1, keepdims=True)) / temperature[:, None]
 
 
-def add_noise(
-    scores: Logits, floor: Floor, rows: SamplerRows, positions: Int[Array, "rows"], is_random: Bool[Array, "rows"]
-) -> Logits:
+def _add_noise(scores: Logits, floor: Floor, settings: DrawSettings) -> Logits:
     """Scores below the floor are banned."""
-    noise = jnp.where(is_random[:, None], gumbel_noise(rows.key, positions, scores.shape[1]), 0)
+    is_random = settings.temperature > 0
+    noise = jnp.where(is_random[:, None], gumbel_noise(settings.key, settings.positions, scores.shape[1]), 0)
     return jnp.where(scores >= floor[:, None], scores + noise, -jnp.inf)
 
 
-def redraw_within_top_p(
-    ops: Ops,
+def _redraw_within_top_p(
     drawn: Int[Array, "rows"],
     scores: Logits,
     noisy: Logits,
@@ -53,7 +77,7 @@ def redraw_within_top_p(
         return _Candidates(tokens, limited & (weight_ahead > 0) & (weight_ahead >= nucleus_weight))
 
     def redraw(candidates: _Candidates) -> _Candidates:
-        redrawn = ops.argmax(jnp.where(likelier_than(candidates.tokens), noisy, -jnp.inf))
+        redrawn = argmax_by_blocks(jnp.where(likelier_than(candidates.tokens), noisy, -jnp.inf))
         return judged(jnp.where(candidates.is_outside, redrawn, candidates.tokens))
 
     return lax.while_loop(lambda candidates: candidates.is_outside.any(), redraw, judged(drawn)).tokens

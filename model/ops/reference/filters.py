@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Num, UInt32
 
-from pallasite.runtime.sampling.rows import Logits
+from pallasite.model.ops.draw_types import Logits
 
 LOWEST = float(np.finfo(np.float32).min)
 FLOAT_BITS = 32
