@@ -7,12 +7,12 @@ Run it on an idle machine. A peer takes part if you name the Python of an enviro
 
 "At most" is the ratio that decoding would have if it read its weights and its cache at the measured bandwidth.
 
-It converts Llama-architecture checkpoints only. With `--gguf FILE ...` Pallasite and llama.cpp read those very files,
-and the table also has the time that loading takes, and the peak of memory above that of the imported engine.
+It converts Llama-architecture checkpoints only. The peers have no fp8, so that format runs against Pallasite's 16 bits.
+With `--gguf`, Pallasite and llama.cpp read the very same files, and the table also has the time that loading takes, and
+the peak of memory above that of the imported engine.
 """
 
 import argparse
-import json
 import statistics
 import subprocess
 import sys
@@ -20,14 +20,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gguf_writing import write_gguf
+from turns import Command, Round, loaded, rounds_of
 from workloads import DECODES, PREFILLS
 
 from pallasite.cpu_kernels import library
 from pallasite.cpu_kernels.machine import usable_cores
 
 HERE = Path(__file__).parent
-Command = list[object]
-Figures = dict[str, float]
+DECODING_TURNS = 3  # in a round, since they are short and follow the bandwidth
 
 
 class Weights(NamedTuple):
@@ -44,60 +44,66 @@ WEIGHTS = {
 }
 
 
-def commands_for_model(args: argparse.Namespace, format: str) -> dict[str, Command]:
-    weights, stem = WEIGHTS[format], args.converted / Path(args.model).name
-    quantization = [weights.quantization] if weights.quantization else []
-    commands: dict[str, Command] = {"Pallasite": [sys.executable, HERE / "run_pallasite.py", args.model, *quantization]}
+def pallasite(*arguments: object) -> Command:
+    return [sys.executable, HERE / "run_pallasite.py", *arguments]
+
+
+def llama_cpp(args: argparse.Namespace, *arguments: object) -> Command:
+    return [args.llama_cpp, HERE / "run_llama_cpp.py", usable_cores(), *arguments]
+
+
+def converted(args: argparse.Namespace, ending: str) -> Path:
     args.converted.mkdir(parents=True, exist_ok=True)
+    return args.converted / f"{Path(args.model).name}-{ending}"
+
+
+def gguf_file(args: argparse.Namespace, type_name: str) -> Path:
+    source, file = converted(args, "F16.gguf"), converted(args, f"{type_name}.gguf")
+    if not source.exists():
+        write_gguf(args.model, source)
+    if not file.exists():
+        subprocess.run([args.llama_cpp, HERE / "quantize_gguf.py", source, type_name, file], check=True)
+    return file
+
+
+def commands_for_model(args: argparse.Namespace, format: str) -> dict[str, Command]:
+    if format == "fp8":
+        return {"Pallasite": pallasite(args.model, "fp8"), "In 16 bits": pallasite(args.model)}
+    weights = WEIGHTS[format]
+    quantization = [weights.quantization] if weights.quantization else []
+    commands = {"Pallasite": pallasite(args.model, *quantization)}
     if args.llama_cpp:
-        if not (source := Path(f"{stem}-F16.gguf")).exists():
-            write_gguf(args.model, source)
-        file = f"{stem}-{weights.gguf_type}.gguf"
-        commands["llama.cpp"] = [
-            args.llama_cpp,
-            HERE / "run_llama_cpp.py",
-            usable_cores(),
-            file,
-            weights.gguf_type,
-            source,
-        ]
+        commands["llama.cpp"] = llama_cpp(args, gguf_file(args, weights.gguf_type))
     if args.openvino:
-        export = [f"{stem}-openvino-{format}", args.model, *weights.openvino_options.split()]
+        export = [converted(args, f"openvino-{format}"), args.model, *weights.openvino_options.split()]
         commands["OpenVINO"] = [args.openvino, HERE / "run_openvino.py", usable_cores(), *export]
     return commands
 
 
-def commands_for_file(args: argparse.Namespace, file: Path) -> dict[str, Command]:
-    return {
-        "Pallasite": [sys.executable, HERE / "run_pallasite.py", file],
-        "llama.cpp": [args.llama_cpp, HERE / "run_llama_cpp.py", usable_cores(), file],
-    }
+def row_of(work: str, rounds: list[Round]) -> str:
+    """Medians. Those of the ratios are of each round's own."""
+    rates = {engine: statistics.median(each[engine]["rate"] for each in rounds) for engine in rounds[0]}
+    ours, *peers = rates
+    fastest = max(peers, key=rates.__getitem__)
+
+    def ratios(figure: str) -> list[float]:
+        return [each[ours][figure] / each[fastest]["rate"] for each in rounds]
+
+    cells = [f"{rate:.1f}" for rate in rates.values()]
+    cells.append(f"{statistics.median(ratios('rate')):.2f} ({min(ratios('rate')):.2f} to {max(ratios('rate')):.2f})")
+    cells.append(f"{statistics.median(ratios('limit')):.2f}" if work in DECODES else "")
+    return f"| {work} | {' | '.join(cells)} |"
 
 
-def figures_of(engine: str, command: Command) -> Figures:
-    """In a process of its own, so that no idle thread pool disturbs another engine."""
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{engine} failed:\n{done.stderr[-2000:]}")
-    return json.loads(done.stdout.splitlines()[-1])
-
-
-def print_table(label: str, commands: dict[str, Command], rounds: int, with_loading: bool) -> None:
-    turns = [{engine: figures_of(engine, command) for engine, command in commands.items()} for _ in range(rounds)]
-    ours, *peers = commands
-    print(f"\n| {label} | {' | '.join(commands)} | Ratio | At most |\n{'|---' * (len(commands) + 3)}|")
-
-    def ratio(our_figure: str, peer: str, work: str) -> str:
-        if our_figure not in turns[0][ours]:
-            return ""
-        return f"{statistics.median(turn[ours][our_figure] / turn[peer][work] for turn in turns):.2f}"
-
-    for work in turns[0][peers[0]] if with_loading else [*PREFILLS, *DECODES]:
-        medians = {engine: statistics.median(turn[engine][work] for turn in turns) for engine in commands}
-        fastest = max(peers, key=medians.__getitem__)
-        cells = [f"{value:.1f}" for value in medians.values()]
-        cells += [ratio(work, fastest, work), ratio(f"limit of {work}", fastest, work)]
-        print(f"| {work} | {' | '.join(cells)} |", flush=True)
+def print_table(label: str, commands: dict[str, Command], num_rounds: int, with_loading: bool) -> None:
+    print(f"\n| {label} | {' | '.join(commands)} | Ratio | At most |\n{'|---' * (len(commands) + 3)}|", flush=True)
+    with loaded(commands) as (engines, loading):
+        for work in (*PREFILLS, *DECODES):
+            count = num_rounds * DECODING_TURNS if work in DECODES else num_rounds
+            print(row_of(work, rounds_of(work, engines, count)), flush=True)
+    for cost in loading["Pallasite"] if with_loading else ():
+        cells = [f"{costs[cost]:.1f}" for costs in loading.values()]
+        print(f"| {cost} | {' | '.join(cells)} | | |")
 
 
 def main() -> None:
@@ -105,18 +111,21 @@ def main() -> None:
     parser.add_argument("--llama-cpp", metavar="PYTHON")
     parser.add_argument("--openvino", metavar="PYTHON")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--formats", nargs="+", default=list(WEIGHTS), choices=list(WEIGHTS))
-    parser.add_argument("--gguf", nargs="+", type=Path, metavar="FILE", help="in place of the model and its formats")
+    parser.add_argument("--formats", nargs="+", default=list(WEIGHTS), choices=[*WEIGHTS, "fp8"])
+    parser.add_argument("--gguf", nargs="+", metavar="FILE", help="files, or types such as Q4_K_M to make of the model")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
         "--converted", type=Path, default=Path.home() / ".cache/pallasite-peers", help="the peers' models"
     )
     args = parser.parse_args()
-    if not args.llama_cpp and (args.gguf or not args.openvino):
+    needs_peer = args.formats != ["fp8"]
+    if not args.llama_cpp and (args.gguf or (needs_peer and not args.openvino)):
         parser.error("name a peer's Python with --llama-cpp or --openvino; --gguf needs the first")
-    for file in args.gguf or ():
+    for name in args.gguf or ():
+        file = Path(name) if name.endswith(".gguf") else gguf_file(args, name)
         label = f"{file.name}, {file.stat().st_size / 1e6:,.0f} MB"
-        print_table(label, commands_for_file(args, file), args.rounds, with_loading=True)
+        commands = {"Pallasite": pallasite(file), "llama.cpp": llama_cpp(args, file)}
+        print_table(label, commands, args.rounds, with_loading=True)
     for format in () if args.gguf else args.formats:
         print_table(format, commands_for_model(args, format), args.rounds, with_loading=False)
 

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from workloads import CHUNK, Engine, Prompts, cost_of_loading, print_figures
+from workloads import CHUNK, Engine, Prompts, answer_orders, cost_of_loading
 
 os.environ["CI"] = "true"  # which turns OpenVINO's usage reports off
 
@@ -39,5 +39,5 @@ if __name__ == "__main__":
     if not Path(folder, "openvino_model.xml").exists():
         exporter = [Path(sys.executable).with_name("optimum-cli"), "export", "openvino"]
         task = ["--task", "text-generation-with-past"]
-        subprocess.run([*exporter, "--model", model, *task, *weight_options, folder], check=True)
-    print_figures(OpenVino(folder, int(threads)))
+        subprocess.run([*exporter, "--model", model, *task, *weight_options, folder], stdout=sys.stderr, check=True)
+    answer_orders(OpenVino(folder, int(threads)))
