@@ -17,6 +17,7 @@ from pallasite.cpu_kernels.calls.feed import Address, Feed, FeedResult, exchange
 from pallasite.cpu_kernels.library import Library
 from pallasite.model.ops.attention_types import KVPages
 from pallasite.runtime.execution.forward import Carry, ForwardResult, ForwardState
+from pallasite.runtime.execution.pending_rows import PendingRows
 from pallasite.runtime.execution.sample import SampleResult
 from pallasite.runtime.execution.step_input import bucket_of
 from pallasite.runtime.sampling.results import NOT_FINITE, ROW
@@ -58,14 +59,20 @@ class DecodePass:
         first_packed: Int[Array, "rows bucket+1"],
         feed: Address,
     ) -> DecodeResult:
+        assert state.pending is not None
+        # Each step samples all its rows at once, so they need not pass through the buffer of every bucket.
+        no_rows = PendingRows.empty(bucket_of(first_packed), width=state.pending.rows.hidden.shape[1])
+
         def step(carried: tuple[DecodeResult, Array]) -> tuple[DecodeResult, Array]:
             before, packed = carried
-            pool, state, _ = self.forward(weights, before.pool, before.state, Carry(), packed, None)
+            emptied = before.state._replace(pending=no_rows)
+            pool, state, _ = self.forward(weights, before.pool, emptied, Carry(), packed, None)
             sampled = self.sample(
                 head_weights, state.token_ids, sampler_rows, state.pending, masks=None, processed=None
             )
             goes_on, next_packed = exchange(self.library, feed, sampled.results, packed.shape)
-            return DecodeResult(pool, state._replace(token_ids=sampled.token_ids), goes_on), next_packed
+            after = ForwardState(sampled.token_ids, state.page_tables, before.state.pending)
+            return DecodeResult(pool, after, goes_on), next_packed
 
         start = DecodeResult(pool, state, jnp.array(True))
         return lax.while_loop(lambda carried: carried[0].goes_on, step, (start, first_packed))[0]

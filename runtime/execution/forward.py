@@ -64,9 +64,10 @@ class ForwardPass:
     ) -> ForwardResult:
         num_weights = self.decoder_structure.num_leaves
         decoder: Decoder = jax.tree.unflatten(self.decoder_structure, weights[:num_weights])
-        step = unpack_step(packed, decoder.config.layer_groups.has_state)
-        token_slots = step.slots[step.sequence_ids]
-        state = self._with_new_tokens_and_pages(state, step, token_slots)
+        has_state = decoder.config.layer_groups.has_state
+        state = self._with_new_tokens_and_pages(state, unpack_step(packed, has_state))
+        step = unpack_step(self.ops.hold_back(packed, until=(state.token_ids, state.page_tables)), has_state)
+        token_slots = step.token_slots
         batches = _batch_of_each_group(step, state)
         ops = self.ops
         if self.slot_layout:
@@ -78,30 +79,30 @@ class ForwardPass:
             recorder = TapRecorder(taps, decoder, self.ops, batches[0], self._kept_so_far(carry, decoder, step))
         inputs = state.token_ids[token_slots, step.positions] if carry.stream is None else carry.stream
 
-        wanted = WantedRows(jnp.maximum(step.logits_rows, 0), num_live=(step.logits_rows != PADDING).sum())
         gains_from_skipping = self.ops.skips_padding and len(step.positions) >= FEWEST_TOKENS_TO_SKIP
         skips_unwanted_rows = gains_from_skipping and state.pending is not None and not recorder
+        wanted = _wanted_rows(step) if skips_unwanted_rows else None
 
-        stream, pool = decoder(ops, inputs, pool, batches, recorder, wanted=wanted if skips_unwanted_rows else None)
+        stream, pool = decoder(ops, inputs, pool, batches, recorder, wanted=wanted)
 
         hidden_states = recorder.hidden_states if recorder else None
         if state.pending is None:
             return ForwardResult(pool, state, Carry(stream, hidden_states))
+        step = unpack_step(self.ops.hold_back(packed, until=(stream,)), has_state)
+        wanted = _wanted_rows(step)
         hidden = stream if skips_unwanted_rows else wanted.take(stream)
-        rows = Rows(hidden, token_slots[wanted.rows], step.positions[wanted.rows])
+        rows = Rows(hidden, step.token_slots[wanted.rows], step.positions[wanted.rows])
         pending = state.pending.refilled(rows, num_live=wanted.num_live)
         return ForwardResult(pool, state._replace(pending=pending), Carry(None, hidden_states))
 
-    def _with_new_tokens_and_pages(
-        self, state: ForwardState, step: StepInput, token_slots: Int[Array, "tokens"]
-    ) -> ForwardState:
+    def _with_new_tokens_and_pages(self, state: ForwardState, step: StepInput) -> ForwardState:
         """What is not to be written gets an index past its table's end, and is dropped."""
         places = jnp.where(step.token_ids == ON_DEVICE, state.token_ids.shape[1], step.positions)
-        token_ids = state.token_ids.at[token_slots, places].set(step.token_ids, mode="drop")
+        token_ids = state.token_ids.at[step.token_slots, places].set(step.token_ids, mode="drop")
         groups = jnp.arange(len(step.token_pages))[:, None]
         numbers = step.positions // self.ops.page_size
         numbers = jnp.where(step.token_pages == PADDING, state.page_tables.shape[2], numbers)
-        page_tables = state.page_tables.at[token_slots, groups, numbers].set(step.token_pages, mode="drop")
+        page_tables = state.page_tables.at[step.token_slots, groups, numbers].set(step.token_pages, mode="drop")
         return state._replace(token_ids=token_ids, page_tables=page_tables)
 
     def _kept_so_far(self, carry: Carry, decoder: Decoder, step: StepInput) -> Float[Array, "kept tokens width"]:
@@ -117,6 +118,10 @@ def copy_page(pool: list[KVPages], source_and_target: Int[Array, "2"]) -> list[K
         return lax.dynamic_update_index_in_dim(pages, lax.dynamic_index_in_dim(pages, source), target, 0)
 
     return [array if isinstance(array, StateSlots) else jax.tree.map(with_copy, array) for array in pool]
+
+
+def _wanted_rows(step: StepInput) -> WantedRows:
+    return WantedRows(jnp.maximum(step.logits_rows, 0), num_live=(step.logits_rows != PADDING).sum())
 
 
 def _batch_of_each_group(step: StepInput, state: ForwardState) -> list[FlatBatch]:

@@ -99,10 +99,9 @@ class SamplePass:
     def _run_sampler(
         self, batch: SamplerInput, sampler_rows: SamplerRows, token_ids: Int[Array, "slots length"]
     ) -> Int[Array, "rows columns"]:
-        rows = jax.tree.map(lambda column: column[batch.slots], sampler_rows)
         if self.row_by_row:
-            return sampler.sample(self.ops, batch, rows, token_ids, self.num_known_ids)
-        return sampler.sample_unbranched(self.ops, batch, rows, token_ids, self.num_known_ids, self.level)
+            return sampler.sample(self.ops, batch, sampler_rows, token_ids, self.num_known_ids)
+        return sampler.sample_unbranched(self.ops, batch, sampler_rows, token_ids, self.num_known_ids, self.level)
 
 
 def process_logits(

@@ -28,6 +28,11 @@ class StepInput(NamedTuple):
     # For a model with a recurrent state, the slot that each sequence starts from, and the one that each token fills.
     state_slots: Int[Any, "state_rows tokens"]
 
+    @property
+    def token_slots(self) -> Int[Any, "tokens"]:
+        """The slot of each token's sequence."""
+        return self.slots[self.sequence_ids]
+
 
 def pack_step(plan: StepPlan, bucket: int, geometry: CacheGeometry) -> Int[np.ndarray, "rows bucket+1"]:
     # Lists, because NumPy takes about a microsecond for each slice that it fills.

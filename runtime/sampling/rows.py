@@ -6,7 +6,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Array, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from pallasite.model.ops.draw_types import DrawSettings
 from pallasite.runtime.config.sampling_params import MAX_BIASES, MAX_STOPS, SamplingParams
@@ -51,6 +51,21 @@ class SamplerRows(NamedTuple):
     prompt_logprobs: Int[Any, "*rows"]
     bias_ids: Int[Any, "*rows entries"]  # padded with ids past the vocabulary
     biases: Float[Any, "*rows entries"]  # minus infinity marks a stop token
+
+    def of_slots(self, slots: Int[Array, "rows"]) -> "SamplerRows":
+        return SamplerRows._make(column[slots] for column in self)
+
+    @property
+    def is_random(self) -> Bool[Array, "*rows"]:
+        return self.temperature > 0
+
+    @property
+    def is_biased(self) -> Bool[Array, "*rows"]:
+        return self.bias_ids[..., 0] != NO_TOKEN
+
+    @property
+    def is_penalized(self) -> Bool[Array, "*rows"]:
+        return (self.presence_penalty != 0) | (self.frequency_penalty != 0) | (self.repetition_penalty != 1)
 
     def draw_settings(self, positions: Int[Array, "rows"]) -> DrawSettings:
         return DrawSettings(self.key, positions, self.temperature, self.min_p, self.top_k, self.top_p)

@@ -32,34 +32,28 @@ class SamplerInput(NamedTuple):
 
 
 def sample(
-    ops: Ops, batch: SamplerInput, rows: SamplerRows, token_ids: Int[Array, "slots length"], num_known_ids: int
+    ops: Ops, batch: SamplerInput, tables: SamplerRows, token_ids: Int[Array, "slots length"], num_known_ids: int
 ) -> Int[Array, "rows columns"]:
-    """Within a prompt the next token is already in `token_ids`, and is only scored."""
+    """Within a prompt the next token is already in `token_ids`, and is only scored.
+
+    Each branch reads its own settings out of the tables, since one handed to a branch costs a kernel of its own.
+    """
     logits, positions = batch.logits, batch.positions
+    rows = tables.of_slots(batch.slots)
     is_scored = positions + 1 < rows.prompt_length
     is_chosen = batch.is_live & ~is_scored
-    is_random = is_chosen & (rows.temperature > 0)
-    is_biased = is_chosen & (rows.bias_ids[:, 0] < logits.shape[1])
-    has_penalty = (rows.presence_penalty != 0) | (rows.frequency_penalty != 0) | (rows.repetition_penalty != 1)
-    is_penalized = is_chosen & has_penalty
 
     scores = logits if batch.processed_logits is None else batch.processed_logits
     scores = penalties.ban_unknown_ids(scores, num_known_ids)
     if batch.masks is not None:
         scores = penalties.apply_masks(scores, batch.masks)
 
-    def adjust_and_choose() -> Int[Array, "rows"]:
-        biased = _if_any(is_biased, lambda: penalties.add_biases(scores, rows, positions), otherwise=scores)
-        penalized = _if_any(
-            is_penalized,
-            lambda: penalties.apply_penalties(biased, rows, token_ids[batch.slots], positions),
-            otherwise=biased,
-        )
-        settings = rows.draw_settings(positions)
-        return lax.cond(is_random.any(), lambda: ops.draw(penalized, settings), lambda: ops.argmax(penalized))
-
-    is_adjusted = is_random | is_biased | is_penalized
-    chosen = lax.cond(is_adjusted.any(), adjust_and_choose, lambda: ops.argmax(scores))
+    is_adjusted = is_chosen & (rows.is_random | rows.is_biased | rows.is_penalized)
+    chosen = lax.cond(
+        is_adjusted.any(),
+        lambda: _adjust_and_choose(ops, scores, batch._replace(is_live=is_chosen), tables, token_ids),
+        lambda: ops.argmax(scores),
+    )
     tokens = jnp.where(is_scored, token_ids[batch.slots, positions + 1], chosen)
     num_top = jnp.where(batch.is_live, jnp.where(is_scored, rows.prompt_logprobs, rows.logprobs), -1)
     logprobs = _if_any(
@@ -73,13 +67,14 @@ def sample(
 def sample_unbranched(
     ops: Ops,
     batch: SamplerInput,
-    rows: SamplerRows,
+    tables: SamplerRows,
     token_ids: Int[Array, "slots length"],
     num_known_ids: int,
     level: SamplerLevel,
 ) -> Int[Array, "rows columns"]:
     """`sample`, for rows that need no more than `level`. Every row gets all that work, whatever it asks for."""
     logits, positions = batch.logits, batch.positions
+    rows = tables.of_slots(batch.slots)
     scores = logits if batch.processed_logits is None else batch.processed_logits
     scores = penalties.ban_unknown_ids(scores, num_known_ids)
     if level == SamplerLevel.PLAIN:
@@ -98,6 +93,26 @@ def sample_unbranched(
     is_reported = is_scored | (rows.logprobs >= 0)  # the host takes far longer to read a row that has logprobs
     logprobs = logprobs_of(ops, logits, tokens, None, num_known_ids).packed()
     return pack_results(ops.all_finite(logits), tokens, jnp.where(is_reported[:, None], logprobs, 0))
+
+
+def _adjust_and_choose(
+    ops: Ops, scores: Logits, batch: SamplerInput, tables: SamplerRows, token_ids: Int[Array, "slots length"]
+) -> Int[Array, "rows"]:
+    def rows() -> SamplerRows:
+        return tables.of_slots(batch.slots)
+
+    is_live, positions = batch.is_live, batch.positions
+    biased = _if_any(is_live & rows().is_biased, lambda: penalties.add_biases(scores, rows(), positions), scores)
+    penalized = _if_any(
+        is_live & rows().is_penalized,
+        lambda: penalties.apply_penalties(biased, rows(), token_ids[batch.slots], positions),
+        otherwise=biased,
+    )
+    return lax.cond(
+        (is_live & rows().is_random).any(),
+        lambda: ops.draw(penalized, rows().draw_settings(positions)),
+        lambda: ops.argmax(penalized),
+    )
 
 
 def _if_any(is_needed: Bool[Array, "rows"], compute: Callable[[], Array], otherwise: Array) -> Array:

@@ -1,8 +1,11 @@
 """The ops on the native CPU kernels."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
@@ -35,6 +38,13 @@ class CpuOps(Ops):
     @property
     def skips_padding(self) -> bool:
         return True
+
+    def hold_back(self, integers: Int[Array, "*shape"], until: Sequence[Array]) -> Int[Array, "*shape"]:
+        """When over nine kernels are ready, XLA wakes a thread for some, which spins on a core that ours need."""
+        hidden_zero = lax.optimization_barrier(jnp.int32(0))  # XLA orders kernels only by the data that they read
+        for array in until:
+            integers += hidden_zero * array.ravel()[0].astype(jnp.int32)
+        return integers
 
     def describe(self) -> str:
         return f"native CPU kernels ({self.library.instruction_set}, {self.library.threads} threads)"

@@ -1,5 +1,6 @@
 """The interface that blocks call, and the base class whose methods kernels override."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -48,6 +49,10 @@ class Ops:
     def compiler_options(self) -> dict[str, str | int | bool]:
         """For XLA, when it compiles a step made of these ops."""
         return {}
+
+    def hold_back(self, integers: Int[Array, "*shape"], until: Sequence[Array]) -> Int[Array, "*shape"]:
+        """The same integers. Work on them waits for the other arrays, where the device gains from that."""
+        return integers
 
     def describe(self) -> str:
         return "plain XLA"
