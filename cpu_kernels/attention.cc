@@ -15,6 +15,9 @@ namespace {
 // Widening a span pays from a few tiles on, and more tiles than these would leave the second-level cache.
 constexpr int kFewestWidenedTiles = 4, kMostWidenedTiles = 192 / kTileRows;
 
+// Less of the cache does not repay the hand-off, and the other threads do better to read the next matrix ahead.
+constexpr int64_t kFewestSharedElements = 64 << 10;
+
 // Neighbouring tiles of one sequence and KV head, which one thread takes through their context together.
 struct TileBlock {
   const QueryTile* tiles;
@@ -116,6 +119,12 @@ void attend_by_block(const Attention& a, const std::vector<QueryTile>& tiles) {
   });
 }
 
+int64_t elements_read(const Attention& a, const std::vector<QueryTile>& tiles) {
+  int64_t positions = 0;
+  for (const QueryTile& tile : tiles) positions += tile.end - tile.oldest;
+  return positions * (a.head_size + a.value_width);
+}
+
 // With few tiles, as when one sequence decodes, only its spans give every thread an even share.
 template <class Element>
 void attend_by_span(const Attention& a, std::vector<QueryTile>& tiles) {
@@ -123,7 +132,7 @@ void attend_by_span(const Attention& a, std::vector<QueryTile>& tiles) {
   for (QueryTile& tile : tiles) tile.first_partial = spans, spans += tile.spans();
   static thread_local Scratch<float> scratch;
   const Partials partials{scratch.take(spans * kMostQueryRows<Element> * (a.value_width + kLanes)), a.value_width};
-  parallel_for(spans, [&](int64_t index) {
+  const auto attend_span = [&](int64_t index) {
     const QueryTile& tile =
         std::partition_point(tiles.begin(), tiles.end(), [&](auto& t) { return t.first_partial <= index; })[-1];
     TileAttention<Element> attention;
@@ -132,7 +141,12 @@ void attend_by_span(const Attention& a, std::vector<QueryTile>& tiles) {
     const Span span{&tile, int(tile.first_span() + index - tile.first_partial)};
     PagedContext<Element> context(a, span, span_after(span, tiles));
     attention.attend_span(span, context, partials.from(index * kMostQueryRows<Element>));
-  });
+  };
+  if (elements_read(a, tiles) >= kFewestSharedElements) {
+    parallel_for(spans, attend_span);
+  } else {
+    for (int64_t index = 0; index < spans; index++) attend_span(index);
+  }
   for (const QueryTile& tile : tiles) {
     TileAttention<Element> attention;
     attention.begin(a, tile);
