@@ -22,6 +22,7 @@ from pallasite.runtime.execution import decode
 
 ROUNDS = 7
 STEP_TURNS = 41
+STEPS_IN_A_TURN = 32
 RANDOM = np.random.default_rng()
 
 
@@ -90,9 +91,9 @@ def step(llm: LLM) -> None:
     model, turns = engine_of(llm).model, []
     bytes_read = Footprint(model.config, model.ops, model.formats, model.cache_dtype, 1).products(1, 1).bytes
     stream, bytes_streamed = cpu_stream()
-    passes = max(round(decode.MAX_STEPS * bytes_read / bytes_streamed), 1)
+    passes = max(round(STEPS_IN_A_TURN * bytes_read / bytes_streamed), 1)
     for _ in range(STEP_TURNS):
-        clock, _ = decoding(llm, 1, context=8, steps=decode.MAX_STEPS)
+        clock, _ = decoding(llm, 1, context=8, steps=STEPS_IN_A_TURN)
         jax.block_until_ready(stream())  # by its end, the steps that were queued ahead are over
         start = time.perf_counter()
         for _ in range(passes):
@@ -104,7 +105,7 @@ def step(llm: LLM) -> None:
     print(f"a step takes {clock * 1e3:.2f} ms, and reads its weights at {rate / 1e9:.1f} GB/s")
     print(f"that is {share:.0%} of {bandwidth / 1e9:.1f} GB/s, and {low:.0%} to {high:.0%} in half of the turns")
 
-    steps = 3 * decode.MAX_STEPS  # so that the calls of the program count too
+    steps = round(2.5 * decode.MAX_SECONDS / clock)  # so that the calls of the program count too
     for streamed in (False, True):
         clock, own = np.median([decoding(llm, 1, 8, steps, streamed=streamed) for _ in range(ROUNDS)], axis=0)
         print(f"{'streamed' if streamed else 'unstreamed'}, Python works {own * 1e3:.2f} ms a step ({own / clock:.1%})")

@@ -4,6 +4,7 @@ Calling a step's two programs takes JAX over a millisecond, on a core that the k
 step. It queues a lone sequence's a few at a time, and then sleeps until the last of them begins or a token needs it.
 """
 
+import time
 from collections.abc import Callable, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -25,7 +26,7 @@ from pallasite.runtime.sampling.rows import SamplerRows
 
 MIN_LAYERS = 12  # with fewer, a call has too few arrays to repay the compiling of one more program
 MAX_ROWS = 16  # the calls are too small a part of a larger step to repay it
-MAX_STEPS = 32  # of one call, since other threads' JAX programs may have to wait for its end
+MAX_SECONDS = 0.5  # for which a call takes steps, since other threads' JAX programs may have to wait for its end
 PATIENCE_MILLISECONDS = 200  # between looks for Ctrl-C or a failed program; longer than the queued steps take
 
 # The weights push Python's code out of the caches, so a step costs the host several times less right after another.
@@ -93,17 +94,15 @@ class DecodeCall:
         self._feed = Feed(library, num_rows * ROW.size, urgent)
         self._num_rows = num_rows
         self._goes_on = call(self._feed.address)
-        self._num_steps = 1
+        self._closes_at = time.monotonic() + MAX_SECONDS
 
     @property
     def has_room(self) -> bool:
-        return self._num_steps < MAX_STEPS
+        return time.monotonic() < self._closes_at
 
     def add_step(self, packed: Int[np.ndarray, "rows bucket+1"]) -> bool:
         """Returns False if the step needs a new call."""
-        was_added = self.has_room and bucket_of(packed) == self._num_rows and self._feed.offer(packed)
-        self._num_steps += was_added
-        return was_added
+        return self.has_room and bucket_of(packed) == self._num_rows and self._feed.offer(packed)
 
     def withdraw_last_step(self) -> bool:
         """Returns False if it has already begun."""

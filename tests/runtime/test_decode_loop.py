@@ -85,7 +85,13 @@ def test_steps_share_calls_and_no_bit_changes(llm, looping, calls):
     expected = outputs(llm, random_prompt(4))
     assert calls.call_count == 0
     assert outputs(looping, random_prompt(4)) == expected
-    assert SAMPLED.max_tokens / decode.MAX_STEPS < calls.call_count < SAMPLED.max_tokens - 1
+    assert 0 < calls.call_count < SAMPLED.max_tokens - 1
+
+
+def test_a_call_that_is_past_its_time_takes_no_more_steps(llm, looping, calls):
+    with mock.patch.object(decode, "MAX_SECONDS", 0):
+        assert outputs(looping, random_prompt(4)) == outputs(llm, random_prompt(4))
+    assert calls.call_count == SAMPLED.max_tokens - 1
 
 
 def test_a_batch_that_shrinks_shares_calls_in_each_bucket_and_no_bit_changes(llm, batching, calls):
