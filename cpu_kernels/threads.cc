@@ -68,6 +68,9 @@ struct alignas(8) Tasks {
   uint32_t next, end;
 
   bool empty() const { return next == end; }
+
+  // A thread takes an eighth of those left at a time, since each taking stalls its reading of memory.
+  uint32_t end_of_first_few() const { return next + (end - next + 7) / 8; }
 };
 
 // The tasks that one thread has yet to run. It takes them from the front, and helpers take them from the back, so that
@@ -77,9 +80,9 @@ class alignas(128) Stretch {
   void assign(Tasks tasks) { left_.store(tasks, std::memory_order_relaxed); }
 
   // Returns those that were left before.
-  Tasks take_first() {
+  Tasks take_first_few() {
     Tasks left = left_.load(std::memory_order_relaxed);
-    while (!left.empty() && !left_.compare_exchange_weak(left, {left.next + 1, left.end})) {
+    while (!left.empty() && !left_.compare_exchange_weak(left, {left.end_of_first_few(), left.end})) {
     }
     return left;
   }
@@ -143,7 +146,9 @@ class Pool {
 
   void work(size_t id) {
     do {
-      for (Tasks left; !(left = stretches_[id].take_first()).empty();) run_(body_, left.next, left.end);
+      for (Tasks left; !(left = stretches_[id].take_first_few()).empty();) {
+        for (uint32_t task = left.next; task < left.end_of_first_few(); task++) run_(body_, task, left.end);
+      }
     } while (take_over_from_another(id));
   }
 
