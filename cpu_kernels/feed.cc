@@ -38,8 +38,16 @@ bool Feed::exchange(const int32_t* result, int64_t size, int32_t* next_input) {
   has_ended_ = !goes_on;
   const bool needs_host = inputs_.empty() || is_urgent(result);
   lock.unlock();
-  if (needs_host) result_came_.notify_one();
+  if (needs_host) {
+    holders_++;
+    run_elsewhere(this);
+  }
   return goes_on;
+}
+
+void Feed::run_errand() {
+  result_came_.notify_one();
+  release();
 }
 
 bool Feed::is_urgent(const int32_t* result) const {

@@ -10,12 +10,14 @@
 #include <utility>
 #include <vector>
 
+#include "threads.h"
+
 namespace pallasite {
 
 // The program never waits for the host: if no input is there when a step ends, it ends too.
 // It wakes the host when it has taken the last input, and for an urgent result: one that begins with one of the
 // `urgent` numbers, or any at all if there are none.
-class Feed {
+class Feed final : Errand {
  public:
   explicit Feed(std::vector<int32_t> urgent) : urgent_(std::move(urgent)) {}
 
@@ -28,10 +30,12 @@ class Feed {
   // The program's side: leaves a step's result, and takes the next step's input if there is one.
   bool exchange(const int32_t* result, int64_t size, int32_t* next_input);
 
-  // Each side calls it once, in either order, and the second call frees the feed.
+  // Each side calls it once, in either order, and so does each errand. The last call frees the feed.
   void release();
 
  private:
+  // Wakes the host. Linux tends to put it on the waker's core, and a step goes on without a worker but not without XLA.
+  void run_errand() override;
   bool is_urgent(const int32_t* result) const;
 
   struct Result {

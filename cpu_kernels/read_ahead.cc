@@ -9,7 +9,7 @@ namespace pallasite {
 namespace {
 
 constexpr uintptr_t kMostBytes = 512 << 10;  // for each thread; more could push the first out of its L2 cache
-constexpr uintptr_t kLinesAtOnce = 24;        // between two looks for a job; fewer leave memory idle
+constexpr uintptr_t kLinesAtOnce = 24;       // between two looks for a job; fewer leave memory idle
 constexpr int kTableBits = 14;
 
 // Threads may race on one, and two matrices may share one. At worst that makes a wrong guess.

@@ -15,6 +15,8 @@ namespace {
 // Long enough to bridge the gap between two kernels of a step; short enough that an idle engine sleeps.
 constexpr auto kSpinTime = std::chrono::microseconds(150);
 
+constexpr int kSpinsForErrand = 128;  // a few microseconds, in which a worker that is awake will look
+
 std::atomic<int> requested_threads{1};
 
 inline void relax() {
@@ -125,10 +127,19 @@ class Pool {
     return true;
   }
 
+  // Returns whether a worker took it.
+  bool hand_over(Errand* errand) {
+    Errand* none = nullptr;
+    if (!errand_.compare_exchange_strong(none, errand)) return false;
+    for (int spin = 0; spin < kSpinsForErrand && errand_ == errand; spin++) relax();
+    return !errand_.compare_exchange_strong(errand, nullptr);
+  }
+
  private:
   void serve(int id) {
     ReadAhead read_ahead(id, stretches_.size());
     const auto idle = [&] {
+      if (Errand* errand = errand_ ? errand_.exchange(nullptr) : nullptr) errand->run_errand();
       read_ahead.fetch_some();
       relax();
     };
@@ -172,16 +183,25 @@ class Pool {
   alignas(128) std::atomic<int> joined_{0};
   alignas(128) Signal job_posted_;
   Signal worker_left_;
+  alignas(128) std::atomic<Errand*> errand_{nullptr};
 };
+
+Pool& pool() {
+  static Pool& pool = *new Pool(thread_count());  // never destroyed: its threads outlive main
+  return pool;
+}
 
 }  // namespace
 
 void set_thread_count(int count) { requested_threads = count; }
 int thread_count() { return requested_threads; }
 
+void run_elsewhere(Errand* errand) {
+  if (!pool().hand_over(errand)) errand->run_errand();
+}
+
 void run_tasks(int64_t count, RunTask run, const void* body) {
-  static Pool& pool = *new Pool(thread_count());  // never destroyed: its threads outlive main
-  if (count > 1 && pool.try_run(count, run, body)) return;
+  if (count > 1 && pool().try_run(count, run, body)) return;
   for (int64_t task = 0; task < count; task++) run(body, task, count);
 }
 

@@ -14,6 +14,14 @@ int thread_count();
 using RunTask = void (*)(const void* body, int64_t task, int64_t stretch_end);
 void run_tasks(int64_t count, RunTask run, const void* body);
 
+struct Errand {
+  virtual ~Errand() = default;
+  virtual void run_errand() = 0;
+};
+
+// Has an idle worker run it, and does not wait for its end. If none takes it at once, the caller runs it.
+void run_elsewhere(Errand* errand);
+
 // Runs body(task, stretch_end) for each task below `count`. Each thread walks a stretch of its own in order, then helps
 // with the others.
 template <class Body>
