@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "processor.h"
 #include "simd.h"
 
 namespace pallasite {
@@ -32,6 +33,12 @@ Span& successor_of(uint64_t start) {
   return successors[start * kGoldenRatio >> (64 - kTableBits)];
 }
 
+// On Zen 5, lines that are fetched as read once still wait in the L2 cache, and push less of a step's data out.
+INLINE void fetch(uintptr_t address) {
+  const void* line = reinterpret_cast<const void*>(address);
+  kIsZen5 ? __builtin_prefetch(line, 0, kReadOnce) : prefetch(line);
+}
+
 }  // namespace
 
 void matrix_was_read(const void* start, int64_t bytes, int parts) {
@@ -49,7 +56,7 @@ void ReadAhead::fetch_some() {
   }
   if (next_ >= end_) return;
   for (uintptr_t line = 0; line < kLinesAtOnce / parts_; line++, next_ += kCacheLine) {
-    for (uintptr_t part = 0; part < parts_; part++) prefetch(reinterpret_cast<const void*>(next_ + part * part_bytes_));
+    for (uintptr_t part = 0; part < parts_; part++) fetch(next_ + part * part_bytes_);
   }
 }
 
