@@ -13,7 +13,7 @@ from pallasite.model.checkpoints.loading import Blueprint
 from pallasite.model.errors import OptionError
 from pallasite.model.loaded import Model
 from pallasite.model.ops.cards import cuda_capability
-from pallasite.model.ops.choice import choose_ops
+from pallasite.model.ops.choice import choose_cache, choose_ops
 from pallasite.plan.footprint import Footprint
 from pallasite.plan.hardware import Card, Interconnect, card_of_kind
 from pallasite.plan.peaks import peaks_of
@@ -62,7 +62,8 @@ class Deployment:
         else:
             ops, _ = choose_ops(device, "auto", types, (), ())
         step_tokens = options.step_tokens(device.platform)
-        return Footprint(blueprint.config, ops, formats, types.cache, step_tokens)
+        specs = blueprint.config.sharded(options.tensor_parallel_size).mixer_specs
+        return Footprint(blueprint.config, ops, formats, choose_cache(ops, types, specs), step_tokens)
 
     @functools.cached_property
     def stages(self) -> list[Footprint]:

@@ -93,6 +93,12 @@ def test_planned_bytes_are_those_of_the_loaded_weights_and_pool(tmp_path, family
         assert deployment.cache_bytes(3, 200) == sum(array.nbytes for array in jax.tree.leaves(pool))
 
 
+def test_the_planned_cache_has_the_type_that_the_kernels_choose(tmp_path):
+    folder = tiny.write_llama(tmp_path, num_attention_heads=10, num_key_value_heads=2, head_dim=64)  # wide enough
+    with LLM(folder) as llm:
+        assert deployed(folder).whole.cache_dtype == llm._engine.model.cache_dtype
+
+
 @pytest.mark.exhaustive
 def test_a_batch_runs_unpreempted_in_just_the_planned_cache(tiny_folder):
     size, limits = deployed(tiny_folder).cache_bytes(3, 96), {"max_num_batched_tokens": 4, "max_num_seqs": 3}
