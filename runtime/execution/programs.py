@@ -252,7 +252,8 @@ class Programs:
         if devices.devices[0].platform == "gpu":
             options = options | {private_apis.memory_size_option(): UNLIMITED_BYTES}
         jitted = jax.jit(program, donate_argnums=donated, keep_unused=True, compiler_options=options or None)
-        lowered = jitted.lower(*shapes(split, SPLIT), *shapes(whole, WHOLE))
+        with jax.enable_x64(False):  # a notebook may have turned it on, and a step's arrays all have 32 bits
+            lowered = jitted.lower(*shapes(split, SPLIT), *shapes(whole, WHOLE))
         private_apis.let_lowered_programs_go()
         return lowered
 

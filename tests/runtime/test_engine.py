@@ -206,6 +206,13 @@ def test_a_request_that_overflows_fails_alone_and_its_pages_poison_nobody(tmp_pa
     assert llm.generate("a", params)[0].outputs[0] == before
 
 
+def test_jax_in_64_bits_changes_no_result(llm, tiny_folder):
+    params = SamplingParams(max_tokens=5, seed=1, top_p=0.9, logprobs=2, prompt_logprobs=1, frequency_penalty=0.5)
+    with jax.enable_x64(True), LLM(tiny_folder, max_num_batched_tokens=64, max_num_seqs=64) as wide:
+        [result] = wide.generate("ab", params)
+    assert result.outputs == llm.generate("ab", params)[0].outputs
+
+
 def test_nothing_compiles_after_the_warm_up(tiny_folder):
     llm = LLM(tiny_folder, max_num_batched_tokens=64, max_num_seqs=64)
     with compilations() as events:
