@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from fixtures import cases
+from hlo_graph import most_kernels_ready
 from jax import lax
 from jax.experimental import io_callback
 from tiny import random_prompt
@@ -101,6 +102,11 @@ def test_a_batch_that_shrinks_shares_calls_in_each_bucket_and_no_bit_changes(llm
     assert outputs(batching, prompts, params) == outputs(llm, prompts, params)
     assert {call.args[1] // ROW.size for call in calls.call_args_list} == {1, 4, 16}
     assert calls.call_count < max(lengths) - min(lengths)
+
+
+@pytest.mark.parametrize("num_rows", [1, 4, 16])
+def test_a_step_never_has_so_many_kernels_ready_that_xla_wakes_a_thread(batching, num_rows):
+    assert 1 < most_kernels_ready(worker_of(batching)._compiled[Decode(num_rows)]) <= 9
 
 
 def test_stops_in_a_batch_leave_the_other_sequences_right(llm, batching):
