@@ -1,5 +1,6 @@
 """The step, lowered for each of a few shapes. That needs no arrays, so it serves devices that are not there, too."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -214,7 +215,8 @@ class Programs:
     def _lower_process_logits(self, key: ProcessLogits) -> Lowered:
         logits, is_processed = self._logits_shapes(key.num_rows), np.zeros(key.num_rows, bool)
         whole = [logits, self._slot_shapes.token_ids, self._pending_shapes, is_processed]
-        return self._lower(functools.partial(process_logits, key.processor), self.last_stage, whole=whole)
+        process = functools.partial(process_logits, key.processor)
+        return self._lower(process, self.last_stage, whole=whole, runs_users_code=True)
 
     def _forward_pass(self, key: Forward) -> ForwardPass:
         structure = jax.tree.structure(self.model.stages[key.stage].decoder)
@@ -234,6 +236,7 @@ class Programs:
         results: Any = WHOLE,
         donated: Sequence[int] = (),
         has_long_loops: bool = False,
+        runs_users_code: bool = False,
     ) -> Lowered:
         """`function` takes the arguments that are split over a stage's devices, then those that each has whole."""
         devices = self.model.stages[stage].devices
@@ -252,7 +255,8 @@ class Programs:
         if devices.devices[0].platform == "gpu":
             options = options | {private_apis.memory_size_option(): UNLIMITED_BYTES}
         jitted = jax.jit(program, donate_argnums=donated, keep_unused=True, compiler_options=options or None)
-        with jax.enable_x64(False):  # a notebook may have turned it on, and a step's arrays all have 32 bits
+        # A notebook may have turned 64 bits on. Its own function may count on them, but a step's arrays have 32.
+        with contextlib.nullcontext() if runs_users_code else jax.enable_x64(False):
             lowered = jitted.lower(*shapes(split, SPLIT), *shapes(whole, WHOLE))
         private_apis.let_lowered_programs_go()
         return lowered

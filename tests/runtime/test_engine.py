@@ -3,6 +3,7 @@
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -208,9 +209,15 @@ def test_a_request_that_overflows_fails_alone_and_its_pages_poison_nobody(tmp_pa
 
 def test_jax_in_64_bits_changes_no_result(llm, tiny_folder):
     params = SamplingParams(max_tokens=5, seed=1, top_p=0.9, logprobs=2, prompt_logprobs=1, frequency_penalty=0.5)
+
+    def outputs(llm):
+        evens = jax.numpy.arange(0, 256, 2)
+        processed = replace(params, logits_processor=lambda logits, *_: logits.at[evens].set(-np.inf))
+        return [result.outputs for result in llm.generate(["ab", "ab"], [params, processed])]
+
     with jax.enable_x64(True), LLM(tiny_folder, max_num_batched_tokens=64, max_num_seqs=64) as wide:
-        [result] = wide.generate("ab", params)
-    assert result.outputs == llm.generate("ab", params)[0].outputs
+        in_64_bits = outputs(wide)
+    assert in_64_bits == outputs(llm)
 
 
 def test_nothing_compiles_after_the_warm_up(tiny_folder):
