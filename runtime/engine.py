@@ -1,5 +1,6 @@
 """The engine: it holds a model, makes requests of prompts, and advances all that were submitted by a step at a time."""
 
+import atexit
 import contextlib
 import gc
 import os
@@ -34,6 +35,7 @@ from pallasite.runtime.text.tokenizer import Tokenizer
 
 CLOSED = "this LLM is closed; make a new one"
 NO_HEAD = "this checkpoint has no head, so it predicts no tokens; ask it for embeddings, or choose another model"
+EXIT_PATIENCE_SECONDS = 30  # for a step that another thread has begun
 
 _engines: weakref.WeakSet["Engine"] = weakref.WeakSet()
 
@@ -61,6 +63,7 @@ class Engine:
         self._outputs = OutputProcessor()
         self._models: startup.Models | None = None
         self._loop: Loop | None = None
+        self._exiting_thread: int | None = None
 
         num_devices = options.tensor_parallel_size * options.pipeline_parallel_size // options.num_processes
         memory.claim_gpu_share(options.gpu_memory_utilization, num_devices)
@@ -124,6 +127,8 @@ class Engine:
         """Advance every request, unless other threads' steps have left updates in `inbox`. Returns whether it did."""
         forks.refuse_forked_child()  # before the lock, which a thread of the parent may have held
         with self._lock:
+            if self._exiting_thread and self._exiting_thread != threading.get_ident():
+                raise SystemExit  # which ends a daemon thread quietly
             if inbox:
                 return False
             loop = self._current_loop()
@@ -161,6 +166,17 @@ class Engine:
             self._drop_loop(PallasiteError("this LLM was closed before the request finished"))
             self._models = None
             self._hosts.close()
+
+    def settle_before_exit(self) -> None:
+        """Python would free JAX under a daemon thread's step or compilation, and the process would crash."""
+        self._exiting_thread = threading.get_ident()
+        if not self._lock.acquire(timeout=EXIT_PATIENCE_SECONDS):
+            return
+        try:
+            if self._loop and self._hosts.alone:  # a program on several hosts may wait for one that has left
+                self._loop.runner.worker.wait_until_idle()
+        finally:
+            self._lock.release()
 
     def _load(self, progress: Progress | None) -> None:
         """All that can be checked is checked before the weights are read."""
@@ -247,6 +263,13 @@ class Engine:
             if not self._arrivals and self._outputs.unfinished <= set(self._aborts):
                 self._drop_loop(PallasiteError("the request was aborted"))
             self._lock.release()
+
+
+@atexit.register
+def _settle_engines() -> None:
+    if not forks.is_forked_child():
+        for engine in list(_engines):
+            engine.settle_before_exit()
 
 
 def _with_adapter(request: Request, adapter: FittedAdapter | None) -> Request:

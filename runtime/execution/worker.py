@@ -1,5 +1,6 @@
 """This process's part of the devices' state, and the compiled programs that advance it."""
 
+import contextlib
 import functools
 from collections.abc import Mapping, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
@@ -94,6 +95,10 @@ class Worker:
 
     def has_compiled(self, key: ProgramKey) -> bool:
         return key in self._compiled
+
+    def wait_until_idle(self) -> None:
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # a program that has failed is over too
+            jax.block_until_ready([state.slots.token_ids for state in self.stages.values()])
 
     def write_slot(self, packed: Int[np.ndarray, "words"]) -> None:
         for stage, state in self.stages.items():

@@ -184,3 +184,32 @@ def test_cut_off_entries_in_the_compilation_cache_are_replaced(tiny_folder, tmp_
         os.truncate(entry, entry.stat().st_size // 2 if index else 0)
     assert compilations > 1 and start() == (tokens, compilations)
     assert start() == (tokens, 0)
+
+
+LEAVES_A_THREAD = """
+import atexit, sys, threading
+
+def last_words():
+    thread.join(60)
+    [result] = llm.generate("a", SamplingParams(max_tokens=2, ignore_eos=True))
+    print(thread.is_alive(), len(result.outputs[0].token_ids))
+
+atexit.register(last_words)  # before the engine's own hook, so that it runs after it
+from pallasite import LLM, SamplingParams
+
+def generate_for_ever():
+    while True:
+        llm.generate("a", SamplingParams(max_tokens=50, ignore_eos=True), use_tqdm=False)
+        has_begun.set()
+
+llm, has_begun = LLM(sys.argv[1], max_num_batched_tokens=64, max_num_seqs=64), threading.Event()
+thread = threading.Thread(target=generate_for_ever, daemon=True)
+thread.start()
+has_begun.wait()
+"""
+
+
+def test_a_daemon_thread_stops_stepping_before_python_frees_jax(tiny_folder):
+    done = run(LEAVES_A_THREAD, tiny_folder)
+    assert (done.returncode, done.stdout) == (0, "False 2\n")
+    assert "Traceback" not in done.stderr
