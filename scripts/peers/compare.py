@@ -59,10 +59,14 @@ def converted(args: argparse.Namespace, ending: str) -> Path:
 
 def gguf_file(args: argparse.Namespace, type_name: str) -> Path:
     source, file = converted(args, "F16.gguf"), converted(args, f"{type_name}.gguf")
+    unfinished = converted(args, "unfinished")  # so that an interrupted run leaves no part of a file under its name
     if not source.exists():
-        write_gguf(args.model, source)
+        write_gguf(args.model, unfinished)
+        unfinished.rename(source)
     if not file.exists():
-        subprocess.run([args.llama_cpp, HERE / "quantize_gguf.py", source, type_name, file], check=True)
+        if subprocess.run([args.llama_cpp, HERE / "quantize_gguf.py", source, type_name, unfinished]).returncode:
+            sys.exit(f"llama.cpp could not make a file of type {type_name}")
+        unfinished.rename(file)
     return file
 
 
@@ -122,7 +126,9 @@ def main() -> None:
     if not args.llama_cpp and (args.gguf or (needs_peer and not args.openvino)):
         parser.error("name a peer's Python with --llama-cpp or --openvino; --gguf needs the first")
     for name in args.gguf or ():
-        file = Path(name) if name.endswith(".gguf") else gguf_file(args, name)
+        file = Path(name) if name.endswith(".gguf") else gguf_file(args, name.upper())
+        if not file.is_file():
+            parser.error(f"there is no file {file}")
         label = f"{file.name}, {file.stat().st_size / 1e6:,.0f} MB"
         commands = {"Pallasite": pallasite(file), "llama.cpp": llama_cpp(args, file)}
         print_table(label, commands, args.rounds, with_loading=True)

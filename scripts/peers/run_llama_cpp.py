@@ -12,11 +12,13 @@ from workloads import DECODE_STEPS, Engine, Prompts, answer_orders, cost_of_load
 class LlamaCpp(Engine):
     def __init__(self, gguf_file: str, threads: int) -> None:
         self.threads = threads
-        self.context = None
+        self.context = self.context_settings = None
         llama_cpp.llama_backend_init()
         with cost_of_loading() as self.loading:
             params = llama_cpp.llama_model_default_params()
             self.model = llama_cpp.llama_model_load_from_file(gguf_file.encode(), params)
+        if not self.model:
+            raise RuntimeError(f"llama.cpp failed to load {gguf_file}")
         self.vocab_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self.model))
         self.batch = llama_cpp.llama_batch_init(4096, 0, 1)
 
@@ -40,6 +42,10 @@ class LlamaCpp(Engine):
         return seconds
 
     def _start_context(self, prompts: Prompts, flash_attention: bool) -> None:
+        settings = len(prompts), len(prompts[0]), flash_attention
+        if settings == self.context_settings:  # its buffers stay warm, as those of the other engines do
+            return llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.context), False)
+        self.context_settings = settings
         if self.context:
             llama_cpp.llama_free(self.context)
         params, length = llama_cpp.llama_context_default_params(), len(prompts[0])
@@ -47,6 +53,8 @@ class LlamaCpp(Engine):
         params.n_threads = params.n_threads_batch = self.threads
         params.flash_attn_type = int(flash_attention)
         self.context = llama_cpp.llama_init_from_model(self.model, params)
+        if not self.context:
+            raise RuntimeError("llama.cpp failed to make a context")
 
     def _decode(self, tokens: Prompts, position: int, steps: int) -> None:
         for step in range(steps):

@@ -31,15 +31,18 @@ class EngineProcess:
 
     def order(self, line: str) -> Figures:
         time.sleep(SETTLING_SECONDS)
-        print(line, file=self.process.stdin, flush=True)
+        if self.process.poll() is None:
+            print(line, file=self.process.stdin, flush=True)
         return self.answer()
 
     def answer(self) -> Figures:
         assert self.process.stdout
-        if line := self.process.stdout.readline():
-            return json.loads(line)
+        for line in self.process.stdout:
+            if line.startswith("{"):  # an engine may print other lines too
+                return json.loads(line)
+        status = self.process.wait()
         self.log.seek(0)
-        sys.exit(f"{self.name} failed:\n{self.log.read()[-2000:]}")
+        sys.exit(f"{self.name} failed with status {status}:\n{self.log.read()[-2000:]}")
 
 
 @contextmanager
@@ -59,4 +62,9 @@ def loaded(commands: dict[str, Command]) -> Iterator[tuple[list[EngineProcess], 
 def rounds_of(work: str, engines: list[EngineProcess], count: int) -> list[Round]:
     for engine in engines:
         engine.order(work)
-    return [{engine.name: engine.order("") for engine in engines} for _ in range(count)]
+    rounds = []
+    for number in range(count):
+        first = number % len(engines)  # so that no engine always follows the same other
+        figures = {engine.name: engine.order("") for engine in engines[first:] + engines[:first]}
+        rounds.append({engine.name: figures[engine.name] for engine in engines})
+    return rounds
