@@ -34,7 +34,8 @@ class Feed final : Errand {
   void release();
 
  private:
-  // Wakes the host. Linux tends to put it on the waker's core, and a step goes on without a worker but not without XLA.
+  // Wakes the host, which Linux tends to put on the waker's core. On a worker's core it only slows the next step, but
+  // on that of XLA's thread it would stop it.
   void run_errand() override;
   bool is_urgent(const int32_t* result) const;
 

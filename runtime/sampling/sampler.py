@@ -51,7 +51,7 @@ def sample(
     is_adjusted = is_chosen & (rows.is_random | rows.is_biased | rows.is_penalized)
     chosen = lax.cond(
         is_adjusted.any(),
-        lambda: _adjust_and_choose(ops, scores, batch._replace(is_live=is_chosen), tables, token_ids),
+        lambda: _adjust_and_choose(ops, scores, batch, is_chosen, tables, token_ids),
         lambda: ops.argmax(scores),
     )
     tokens = jnp.where(is_scored, token_ids[batch.slots, positions + 1], chosen)
@@ -96,20 +96,26 @@ def sample_unbranched(
 
 
 def _adjust_and_choose(
-    ops: Ops, scores: Logits, batch: SamplerInput, tables: SamplerRows, token_ids: Int[Array, "slots length"]
+    ops: Ops,
+    scores: Logits,
+    batch: SamplerInput,
+    is_chosen: Bool[Array, "rows"],
+    tables: SamplerRows,
+    token_ids: Int[Array, "slots length"],
 ) -> Int[Array, "rows"]:
     def rows() -> SamplerRows:
+        """Read anew in each branch, so that a branch not taken costs nothing."""
         return tables.of_slots(batch.slots)
 
-    is_live, positions = batch.is_live, batch.positions
-    biased = _if_any(is_live & rows().is_biased, lambda: penalties.add_biases(scores, rows(), positions), scores)
+    positions = batch.positions
+    biased = _if_any(is_chosen & rows().is_biased, lambda: penalties.add_biases(scores, rows(), positions), scores)
     penalized = _if_any(
-        is_live & rows().is_penalized,
+        is_chosen & rows().is_penalized,
         lambda: penalties.apply_penalties(biased, rows(), token_ids[batch.slots], positions),
         otherwise=biased,
     )
     return lax.cond(
-        (is_live & rows().is_random).any(),
+        (is_chosen & rows().is_random).any(),
         lambda: ops.draw(penalized, rows().draw_settings(positions)),
         lambda: ops.argmax(penalized),
     )

@@ -40,7 +40,10 @@ class CpuOps(Ops):
         return True
 
     def hold_back(self, integers: Int[Array, "*shape"], until: Sequence[Array]) -> Int[Array, "*shape"]:
-        """When over nine kernels are ready, XLA wakes a thread for some, which spins on a core that ours need."""
+        """Adds a zero made of those arrays, so that fewer of XLA's kernels are ready at once.
+
+        With over nine ready, XLA wakes a thread for some of them, which then spins on a core that the products need.
+        """
         hidden_zero = lax.optimization_barrier(jnp.int32(0))  # XLA orders kernels only by the data that they read
         for array in until:
             integers += hidden_zero * array.ravel()[0].astype(jnp.int32)
