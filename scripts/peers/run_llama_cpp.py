@@ -44,7 +44,8 @@ class LlamaCpp(Engine):
     def _start_context(self, prompts: Prompts, flash_attention: bool) -> None:
         settings = len(prompts), len(prompts[0]), flash_attention
         if settings == self.context_settings:  # its buffers stay warm, as those of the other engines do
-            return llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.context), False)
+            llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.context), False)
+            return
         self.context_settings = settings
         if self.context:
             llama_cpp.llama_free(self.context)
