@@ -2,8 +2,10 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from typing import Self
 
+from pallasite.runtime.collector import collecting_rarely
 from pallasite.runtime.engine import Engine
 from pallasite.runtime.requests.completion import Completion
 from pallasite.runtime.requests.output_processor import CompletionUpdate, Subscription
@@ -26,6 +28,7 @@ class Driver:
         self._inbox: deque[CompletionUpdate] = deque()  # the engine's OutputProcessor posts here
         self._unfinished: set[Completion] = set()
         self._has_pending_aborts = False
+        self._on_exit = ExitStack()
 
     @property
     def num_unfinished(self) -> int:
@@ -76,10 +79,12 @@ class Driver:
             yield updates
 
     def __enter__(self) -> Self:
+        self._on_exit.enter_context(collecting_rarely(self._engine.options.max_num_seqs))
+        self._on_exit.callback(self.abort_all)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.abort_all()
+        self._on_exit.close()
 
     def _abort(self, completions: set[Completion]) -> None:
         self._unfinished -= completions

@@ -41,7 +41,8 @@ class CacheManager:
 
     def grow(self, sequence: PagedSequence, num_new_tokens: int) -> bool:
         """Make room for more tokens, and count them as computed. Returns False if the pool is short."""
-        self._free_pages_behind_windows(sequence)
+        if any(self.geometry.windows):
+            self._free_pages_behind_windows(sequence)
         length = sequence.num_computed_tokens + num_new_tokens
         new_numbers = range(self.geometry.pages_for(sequence.num_computed_tokens), self.geometry.pages_for(length))
         if len(new_numbers) * len(sequence.page_tables) > self.pool.num_free:

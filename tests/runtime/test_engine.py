@@ -309,3 +309,21 @@ def test_numpy_numbers_serve_as_plain_ones(llm, tiny_folder):
     plain, narrow = llm.generate([random_prompt(200)] * 2, params)
     assert plain.outputs == narrow.outputs
     assert type(LLM(tiny_folder, seed=np.int64(1))._engine.options.seed) is int
+
+
+def test_steps_seldom_bring_on_a_garbage_collection(llm):
+    prompts, usual = [random_prompt(3, seed) for seed in range(64)], gc.get_threshold()
+    llm.generate(prompts, GREEDY)
+
+    def collections_in(max_tokens):
+        gc.collect()
+        before = gc.get_stats()[0]["collections"]
+        llm.generate(prompts, replace(GREEDY, max_tokens=max_tokens))
+        return gc.get_stats()[0]["collections"] - before
+
+    gc.set_threshold(100, *usual[1:])  # so that a step of only 64 sequences passes it
+    try:
+        assert collections_in(108) - collections_in(8) < 10
+        assert gc.get_threshold()[0] == 100
+    finally:
+        gc.set_threshold(*usual)
