@@ -1,8 +1,10 @@
 """Check, time and tune Pallasite on a GPU, on random weights. Results go to a JSON-lines file as they come.
 
 first: Llama-3.1-8B's speed through the engine, and logprobs against transformers, within five minutes
-engine: against plain XLA, sampling, preemption and so on      memory: the default pool, and a second LLM
-speed: a T4's path and transformers, timed      kernels: each against the reference      sweep: tiles
+offline: a large batch's speed      start: seconds to the first token
+engine: against plain XLA, sampling, preemption and so on      fixtures: each family, adapters and quantized files
+memory: the default pool, and a second LLM      speed: a T4's path and transformers, timed
+kernels: each against the reference      sweep: tiles
 """
 
 import argparse
@@ -17,8 +19,11 @@ from functools import partial
 from pathlib import Path
 
 from engine_checks import engine_jobs, memory_jobs, transformers_jobs
+from first_token import first_token_seconds
+from fixture_checks import fixture_jobs
 from kernel_checks import kernel_jobs
 from models import SMALL
+from offline import TINY_BATCH, Batch, offline_jobs
 from speed import TINY_WORKLOAD, Workload, speed_waves, transformers_speed
 from sweep import sweep_jobs
 from workers import Job, run_jobs
@@ -27,7 +32,7 @@ from pallasite.model.known_sizes import CONFIGS
 from pallasite.model.ops import gpu
 from pallasite.model.ops.gpu import GpuOps
 
-PARTS = ("first", "engine", "memory", "speed", "kernels", "sweep")
+PARTS = ("first", "offline", "start", "engine", "fixtures", "memory", "speed", "kernels", "sweep")
 FIRST_PART_SECONDS = 300
 GIGABYTES_A_PROCESS = 5
 
@@ -38,13 +43,21 @@ def waves(part: str, options: argparse.Namespace, capability: tuple[int, int], g
     config, work = (SMALL, TINY_WORKLOAD) if on_cpu else (CONFIGS[options.model], Workload())
     ops = gpu.interpreted("float32") if on_cpu else gpu.for_capability(capability, options.dtype, options.backend)
     has_peer = all(map(importlib.util.find_spec, ("transformers", "torch")))
-    main_timings, *other_timings = speed_waves(config, work, gigabytes)
+    profiles = options.out.with_suffix(".profiles")
+    main_timings, *other_timings = speed_waves(config, work, gigabytes, profiles)
     if part == "first":
         if not has_peer:
             print("This Python lacks transformers or torch, so nothing is compared with them.", flush=True)
         yield [main_timings[0], *(transformers_jobs() if has_peer else ()), *main_timings[1:]]
+    elif part == "offline" and not options.smoke:
+        has_fp8 = not on_cpu and capability >= (8, 9)
+        yield from ([job] for job in offline_jobs(config, TINY_BATCH if on_cpu else Batch(), has_fp8, profiles))
+    elif part == "start" and not options.smoke:
+        yield [("first token", partial(first_token_seconds, config))]
     elif part == "engine":
         yield list(engine_jobs())
+    elif part == "fixtures":
+        yield list(fixture_jobs())
     elif part == "memory":
         yield list(memory_jobs(config))
     elif part == "speed" and not options.smoke:
@@ -84,7 +97,13 @@ def main() -> int:
             # No part may take all the time from those after it, unless it was asked for by name.
             share = in_all if options.parts else max(in_all / 3, FIRST_PART_SECONDS if part == "first" else 0)
             seconds = min(deadline - time.monotonic(), share)
-            claims_memory = part in ("first", "memory", "speed")  # JAX takes its share once in a process
+            claims_memory = part in (
+                "first",
+                "offline",
+                "start",
+                "memory",
+                "speed",
+            )  # JAX takes its share once in a process
             jobs = jobs[:1] if options.smoke else jobs
             failed += run_jobs(jobs, options.out, _processes(gigabytes), seconds, reuse_processes=not claims_memory)
     print(f"Failed or out of time: {'; '.join(failed)}" if failed else "Every job passed.")

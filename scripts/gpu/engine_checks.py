@@ -52,7 +52,9 @@ def memory_jobs(config: Config) -> Iterator[Job]:
     yield "memory", partial(_two_engines, config | {"num_hidden_layers": 2})
 
 
-def _llm(folder: Path, load_format: str = "dummy", kv_cache_memory_bytes: int | None = 2**26, **options: Any) -> LLM:
+def checked_llm(
+    folder: Path, load_format: str = "dummy", kv_cache_memory_bytes: int | None = 2**26, **options: Any
+) -> LLM:
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "With .* kernel")  # a fallback would hide the kernel from the check
         return LLM(folder, load_format=load_format, kv_cache_memory_bytes=kv_cache_memory_bytes, **options)
@@ -89,12 +91,12 @@ def _against_transformers(dtype: str) -> dict[str, Any]:
         logprobs = peer(torch.tensor([ids[:-1]])).logits[0].log_softmax(-1).detach().numpy()
         return np.stack([logprobs[np.arange(len(logprobs)), ids[1:]], logprobs.max(-1)], -1)
 
-    return _compare(_llm(folder, "auto", dtype=dtype), judge, TOLERANCES[dtype])
+    return _compare(checked_llm(folder, "auto", dtype=dtype), judge, TOLERANCES[dtype])
 
 
 def _against_xla(config: Config, options: dict[str, Any]) -> dict[str, Any]:
     folder = write_folder(config)
-    peer = _llm(folder, kernels="xla", **options)
+    peer = checked_llm(folder, kernels="xla", **options)
 
     def judge(ids: list[int]) -> np.ndarray:
         params = SamplingParams(max_tokens=0, prompt_logprobs=1)
@@ -103,13 +105,13 @@ def _against_xla(config: Config, options: dict[str, Any]) -> dict[str, Any]:
         return np.array([(step[id].logprob, max(p.logprob for p in step.values())) for id, step in steps if step])
 
     return _compare(
-        _llm(folder, **options), judge, 2 * TOLERANCES[options.get("dtype", "bfloat16")]
+        checked_llm(folder, **options), judge, 2 * TOLERANCES[options.get("dtype", "bfloat16")]
     )  # both sides round
 
 
 def _sampling() -> str:
     """Each of a GPU's samplers. Asking for logprobs must change no token."""
-    llm = _llm(write_folder(SMALL), dtype="float32")
+    llm = checked_llm(write_folder(SMALL), dtype="float32")
     greedy, base = _tokens(llm, GREEDY), replace(GREEDY, temperature=0.8, seed=1)
     for change in ({}, {"top_k": 5}, {"top_p": 0.3}, {"top_k": 20, "top_p": 0.5, "min_p": 0.1}):
         params = replace(base, **change)
@@ -127,10 +129,10 @@ def _sampling() -> str:
 
 def _preemption() -> int:
     folder, prompts, params = write_folder(SMALL), random_prompts([60] * 4), replace(GREEDY, max_tokens=100)
-    cramped = _llm(folder, dtype="float32", kv_cache_memory_bytes=6 * 64 * 4096)  # six pages
+    cramped = checked_llm(folder, dtype="float32", kv_cache_memory_bytes=6 * 64 * 4096)  # six pages
     results = cramped.generate(prompts, params, use_tqdm=False)
     assert [result.outputs[0].token_ids for result in results] == _tokens(
-        _llm(folder, dtype="float32"), params, prompts
+        checked_llm(folder, dtype="float32"), params, prompts
     )
     preemptions = sum(result.metrics.num_preemptions for result in results)
     assert preemptions
@@ -140,10 +142,10 @@ def _preemption() -> int:
 def _speculation() -> list[float]:
     folder, rates = write_folder(SMALL), []
     params = replace(GREEDY, max_tokens=60, logit_bias={7: 30, 8: 30})  # a text that repeats itself
-    expected = _tokens(_llm(folder, dtype="float32"), params)
+    expected = _tokens(checked_llm(folder, dtype="float32"), params)
     # The model drafts for itself, since one with other random weights may never agree with it.
     for config in ({"method": "ngram"}, {"model": folder, "quantization": "int4"}):
-        llm = _llm(folder, dtype="float32", speculative_config=config)
+        llm = checked_llm(folder, dtype="float32", speculative_config=config)
         # Alone too, since in a batch the engine may find drafting not worth its cost.
         together, [alone] = (llm.generate(batch, params, use_tqdm=False) for batch in (PROMPTS, PROMPTS[:1]))
         assert [result.outputs[0].token_ids for result in together] == expected, config
@@ -154,7 +156,7 @@ def _speculation() -> list[float]:
 
 
 def _beams() -> str:
-    llm = _llm(write_folder(SMALL), dtype="float32")
+    llm = checked_llm(write_folder(SMALL), dtype="float32")
     for sequence in llm.beam_search(PROMPTS[1], BeamSearchParams(3, 8, ignore_eos=True))[0].sequences:
         [scores] = llm.score({"prompt_token_ids": sequence.tokens})
         assert abs(scores[-8:].sum() - sequence.cum_logprob) < 8 * TOLERANCES["float32"]
@@ -176,7 +178,7 @@ def _two_engines(config: Config) -> dict[str, Any]:
     engines, outputs = [], []
     for name in ("first", "second"):
         start = time.perf_counter()
-        engines.append(_llm(folder, kv_cache_memory_bytes=None))
+        engines.append(checked_llm(folder, kv_cache_memory_bytes=None))
         report[f"{name}_start_seconds"] = round(time.perf_counter() - start, 1)
         report[f"{name}_gigabytes"] = _gigabytes("bytes_in_use")
         outputs.append(_tokens(engines[-1], heavy, random_prompts([2048])))

@@ -4,11 +4,13 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
 import jax
 from models import Config, blueprint_of, bytes_read, random_prompts, write_folder
+from profiles import keep_cuda_graphs_in_profiles, profile
 from workers import Job, allocate_as_users_do, turn
 
 from pallasite import LLM, SamplingParams
@@ -16,6 +18,7 @@ from pallasite.model.ops.gpu.plain import PlainGpuOps
 from pallasite.plan.hardware import card_of_kind
 from pallasite.runtime.execution.model_runner import ModelRunner, Step
 from pallasite.runtime.execution.program_keys import Forward, Sample
+from pallasite.runtime.scheduling.pace import Arithmetic
 
 BYTES_A_WEIGHT = {None: 2, "int8": 1, "fp8": 1, "int4": 0.65}
 T4_FORMATS = (None, "int8", "int4")
@@ -43,7 +46,7 @@ class Workload(NamedTuple):
 TINY_WORKLOAD = Workload((1,), 4, 2, 10, 8)
 
 
-def speed_waves(config: Config, work: Workload, gigabytes: float) -> Iterator[list[Job]]:
+def speed_waves(config: Config, work: Workload, gigabytes: float, profiles: Path) -> Iterator[list[Job]]:
     """As many engines at once as fit on the card, since they take far longer to compile than to time."""
     model = blueprint_of(config).config
     billions = (
@@ -58,13 +61,15 @@ def speed_waves(config: Config, work: Workload, gigabytes: float) -> Iterator[li
                 yield wave
                 wave, taken = [], 0.0
             options = {"quantization": format, "gpu_memory_utilization": share}
-            wave.append((f"speed {format or '16-bit'}{label}", partial(time_it, config, work, options)))
+            name = f"speed {format or '16-bit'}{label}"
+            wave.append((name, partial(time_it, config, work, options, profiles / name.replace(" ", "-"))))
             taken += share
         yield wave
 
 
 def start_engine(config: Config, work: Workload, options: dict[str, Any]) -> tuple[LLM, dict[str, Any]]:
     allocate_as_users_do()
+    keep_cuda_graphs_in_profiles()
     with turn(alone=False):
         start = time.perf_counter()
         limits = {"max_num_seqs": max(work.batches), "max_num_batched_tokens": work.prefill}
@@ -82,26 +87,38 @@ def generate_with(llm: LLM, batch: int, prompt: int, tokens: int, temperature: f
     llm.generate(random_prompts([prompt] * batch), params, use_tqdm=False)
 
 
-def engine_speed(config: Config, work: Workload, options: dict[str, Any]) -> dict[str, Any]:
-    llm, report = start_engine(config, work, options)
+def engine_speed(config: Config, work: Workload, options: dict[str, Any], profiles: Path) -> Iterator[dict[str, Any]]:
+    llm, start_seconds = start_engine(config, work, options)
+    generate = partial(generate_with, llm)
     with turn(alone=True):
-        report |= _rates(partial(generate_with, llm), work)
-        report["batch_1_host_ms"] = _host_milliseconds(partial(generate_with, llm), work)
+        rates = _rates(generate, work) | {"batch_1_host_ms": _host_milliseconds(generate, work)}
+        yield start_seconds | rates | _shares_of_the_card(llm, work, rates)
         for name, settings in SAMPLERS.items() if options["quantization"] is None else ():
-            generate = partial(generate_with, llm, **settings)
-            report[f"batch_1_{name}_ms"] = token_milliseconds(generate, 1, work)
-            report[f"batch_1_{name}_host_ms"] = _host_milliseconds(generate, work)
-    report["weights_gb_per_s"] = rate = round(bytes_read(llm._engine.model) / report["batch_1_ms"] / 1e6)
-    if card := card_of_kind(jax.devices()[0].device_kind):
-        report["bandwidth_utilization"] = round(rate / card.gigabytes_per_second, 3)
-    return report
+            sampling = partial(generate, **settings)
+            milliseconds = token_milliseconds(sampling, 1, work)
+            yield {f"batch_1_{name}_ms": milliseconds, "host_ms": _host_milliseconds(sampling, work)}
+        # Last, since the profiler leaves launches slower.
+        yield {"batch_1_microseconds": profile(partial(generate, 1, work.prompt_for(1), work.few), profiles / "decode")}
+        yield {"prefill_microseconds": profile(partial(generate, 1, work.prefill, 1), profiles / "prefill")}
 
 
-def _t4_speed(config: Config, work: Workload, options: dict[str, Any]) -> dict[str, Any]:
+def _shares_of_the_card(llm: LLM, work: Workload, rates: dict[str, float]) -> dict[str, float]:
+    """Of its datasheet's bandwidth and arithmetic."""
+    model, card = llm._engine.model, card_of_kind(jax.devices()[0].device_kind)
+    gigabytes = bytes_read(model) / rates["batch_1_ms"] / 1e6
+    teraflops = Arithmetic.of(model).flops(range(work.prefill)) / work.prefill * rates["prefill_tokens_per_s"] / 1e12
+    report = {"weights_gb_per_s": round(gigabytes), "prefill_teraflops": round(teraflops)}
+    if card is None:
+        return report
+    shares = {"bandwidth": gigabytes / card.gigabytes_per_second, "flops": teraflops / card.half_teraflops}
+    return report | {f"{name}_utilization": round(share, 3) for name, share in shares.items()}
+
+
+def _t4_speed(config: Config, work: Workload, options: dict[str, Any], profiles: Path) -> Iterator[dict[str, Any]]:
     """On a newer card: neither our kernels nor XLA's own Triton products."""
     os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_gpu_enable_triton_gemm=false"
     with mock.patch("pallasite.model.checkpoints.loading.choose_ops", return_value=(PlainGpuOps("float16"), [])):
-        return engine_speed(config, work, options | {"dtype": "float16"})
+        yield from engine_speed(config, work, options | {"dtype": "float16"}, profiles)
 
 
 def _host_milliseconds(generate: Generate, work: Workload) -> float:

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-Job = tuple[str, Callable[[], Any]]  # a label, and a picklable function whose result is JSON
+Job = tuple[str, Callable[[], Any]]  # a label, and a picklable function that returns JSON, or yields it in parts
 
 LOCK = Path(tempfile.gettempdir()) / f"pallasite-gpu-{os.getuid()}.lock"
 
@@ -52,18 +52,24 @@ def _work(jobs: Sequence[Job], taken: Any, passed: Any, results: Path, takes_mor
     while (index := _count(taken)) < len(jobs):
         (label, function), start = jobs[index], time.monotonic()
         try:
-            outcome = {"result": function()}
+            returned = function()
+            for result in returned if isinstance(returned, Iterator) else [returned]:
+                _record(results, label, start, {"result": result})
             passed[index] = True
         except Exception:
-            outcome = {"error": traceback.format_exc()[-1500:]}
-        line = json.dumps({"job": label, "seconds": round(time.monotonic() - start)} | outcome)
-        with results.open("a") as file:
-            print(line, file=file)
-        print(line, flush=True)
-        if "CUDA_ERROR" in outcome.get("error", ""):  # a fault poisons the process
-            os._exit(1)
+            error = traceback.format_exc()[-1500:]
+            _record(results, label, start, {"error": error})
+            if "CUDA_ERROR" in error:  # a fault poisons the process
+                os._exit(1)
         if not takes_more:
             return
+
+
+def _record(results: Path, label: str, start: float, outcome: dict[str, Any]) -> None:
+    line = json.dumps({"job": label, "seconds": round(time.monotonic() - start)} | outcome)
+    with results.open("a") as file:
+        print(line, file=file)
+    print(line, flush=True)
 
 
 def _count(counter: Any) -> int:
