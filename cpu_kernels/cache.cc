@@ -56,11 +56,14 @@ void write_token_in_pairs(const Attention& a, int64_t token) {
 }
 
 // A page's values are multiplied all at once, and a stale NaN would survive a weight of zero.
+// Other threads clear the keys meanwhile, so that the system hands out both arrays' untouched memory at once.
 void clear_new_pages(const Attention& a) {
+  const int64_t tokens = a.query_starts[a.sequences];
   const int64_t page_bytes = a.kv_heads * kPageSize * a.head_size * sizeof(Bfloat16);
-  parallel_rows(a.query_starts[a.sequences], a.head_size, [&](int64_t token) {
-    if (a.positions[token] % kPageSize == 0)
-      std::memset(static_cast<char*>(a.values) + a.token_pages[token] * page_bytes, 0, page_bytes);
+  parallel_rows(2 * tokens, a.head_size, [&](int64_t row) {
+    const int64_t token = row % tokens;
+    char* array = static_cast<char*>(row < tokens ? a.keys : a.values);
+    if (a.positions[token] % kPageSize == 0) std::memset(array + a.token_pages[token] * page_bytes, 0, page_bytes);
   });
 }
 
