@@ -10,6 +10,7 @@ class Target(NamedTuple):
     interpret: bool = False
     native_fp8: bool = False
     overlap: bool = False  # programmatic dependent launch: a kernel starts before the last one has ended
+    cores: int = 132  # as on an H100 SXM; only a kernel that keeps one block on each needs to know
 
 
 class MatmulTile(NamedTuple):

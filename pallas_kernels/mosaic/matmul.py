@@ -19,7 +19,7 @@ from jaxlib.mlir.dialects import llvm
 from jaxtyping import Array, Float, UInt16
 
 from pallasite.pallas_kernels.activation import Activation, activate
-from pallasite.pallas_kernels.mosaic.ring import ROW, TILE, Ref, await_inputs, launch, spread, swizzled
+from pallasite.pallas_kernels.mosaic.ring import TILE, Ref, await_inputs, launch, per_row, spread, swizzled
 from pallasite.pallas_kernels.tiles import MatmulTile, Target
 from pallasite.pallas_kernels.weight_decoding import SHRINK, decode, decode_ptx, group_grid
 from pallasite.pallas_kernels.weight_layout import CHUNK, Format, KernelWeights, fields_in_word, has_row_scales
@@ -89,9 +89,9 @@ def matmul(
         sums = pl.run_scoped(accumulate, *[plgpu.WGMMAAccumulatorRef(shape, jnp.float32) for _ in runs])
         for part, run in enumerate(runs):
             if has_row_scales(format):
-                sums[part] *= spread(_per_row(weight_refs.scales.at[0, run]) * SHRINK[dtype.name], shape)
+                sums[part] *= spread(per_row(weight_refs.scales.at[0, run]) * SHRINK[dtype.name], shape)
             if bias_ref is not None:
-                sums[part] += spread(_per_row(bias_ref.at[run]) * (split == 0).astype(jnp.float32), shape)
+                sums[part] += spread(per_row(bias_ref.at[run]) * (split == 0).astype(jnp.float32), shape)
         y = activate(sums, activation).astype(out_ref.dtype)
         out_tile.T[...] = plgpu.layout_cast(y, plgpu.Layout.WGMMA_TRANSPOSED)
         plgpu.commit_smem()
@@ -134,11 +134,11 @@ def _blocks(buffers: list[Ref], format: Format, dtype: Any, interpret: bool) -> 
     for chunk in range(buffers[0].shape[0]):
         words = plgpu.load(buffers[0].at[chunk], layout=TILE)
         if format.group_size:
-            scales = [_per_row(buffers[1].at[2 * chunk + half]) for half in range(2)]
-            zeros = _per_row(buffers[2].at[chunk])
+            scales = [per_row(buffers[1].at[2 * chunk + half]) for half in range(2)]
+            zeros = per_row(buffers[2].at[chunk])
         for field in range(fields_in_word(format)):
-            per_row = group_grid(scales[field // 2], zeros, field, format, dtype) if format.group_size else ()
-            grid = tuple(spread(part, words.shape) for part in per_row)
+            of_group = group_grid(scales[field // 2], zeros, field, format, dtype) if format.group_size else ()
+            grid = tuple(spread(part, words.shape) for part in of_group)
             block = (decode if interpret else _decode_in_registers)(words, grid, field, format, dtype)
             blocks.append((chunk * CHUNK + field * words.shape[1], block))
     return blocks
@@ -160,7 +160,3 @@ def _decode_in_registers(
         return mgpu.FragmentedArray(_registers=registers, _layout=operands[0].layout, _is_signed=None)
 
     return run(words, *grid)
-
-
-def _per_row(ref: Ref) -> Array:
-    return plgpu.load(ref, layout=ROW, optimized=False)

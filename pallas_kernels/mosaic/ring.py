@@ -11,11 +11,16 @@ from jaxtyping import Array, Shaped
 from pallasite.pallas_kernels.tiles import Target
 
 Ref = Any
-TILE, ROW = plgpu.Layout.WGMMA, plgpu.Layout.WGMMA.reduce(1)  # in registers: a matrix, and one value for each row
+# In registers: a matrix, one value for each of its rows, and one for each of its columns.
+TILE, ROW, COLUMN = plgpu.Layout.WGMMA, plgpu.Layout.WGMMA.reduce(1), plgpu.Layout.WGMMA.reduce(0)
 
 
-def spread(per_row: Shaped[Array, "rows"], shape: tuple[int, ...]) -> Shaped[Array, "rows columns"]:
-    return plgpu.layout_cast(lax.broadcast_in_dim(per_row, shape, (0,)), TILE)
+def per_row(ref: Ref) -> Shaped[Array, "rows"]:
+    return plgpu.load(ref, layout=ROW, optimized=False)
+
+
+def spread(values: Shaped[Array, "rows"], shape: tuple[int, ...]) -> Shaped[Array, "rows columns"]:
+    return plgpu.layout_cast(lax.broadcast_in_dim(values, shape, (0,)), TILE)
 
 
 def swizzled(shape: tuple[int, ...], dtype: Any, swizzle: int = 128) -> Any:
@@ -31,7 +36,13 @@ def await_inputs(target: Target) -> None:
 
 
 def launch(
-    kernel: Callable[..., None], name: str, grid: dict[str, int], out: Any, scratch: list[Any], interpret: bool
+    kernel: Callable[..., None],
+    name: str,
+    grid: dict[str, int],
+    out: Any,
+    scratch: list[Any],
+    interpret: bool,
+    **threads: Any,
 ) -> Callable[..., Any]:
     return plgpu.kernel(
         kernel,
@@ -42,4 +53,5 @@ def launch(
         kernel_name=name,
         interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
         compiler_params=plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane),
+        **threads,
     )

@@ -13,12 +13,11 @@ from pallasite.pallas_kernels.tiles import Target
 from pallasite.pallas_kernels.triton import access
 from pallasite.pallas_kernels.triton.access import Ref, below, both
 from pallasite.pallas_kernels.triton.decoding import Chunk
+from pallasite.pallas_kernels.triton.fp8_rounding import FIELD, LARGEST_FP8, SMALLEST_PEAK, to_fp8
 from pallasite.pallas_kernels.weight_layout import CHUNK, Format, KernelWeights, has_row_scales
 
 FEWEST_ROWS = 17  # fewer are bound by reading the weights, so rounding them would gain nothing
-LARGEST_FP8 = 448
 ROWS, OUTPUTS, STAGES = 64, 64, 3  # of a tile
-FIELD = CHUNK // 2
 
 
 def can_read(format: Format) -> bool:
@@ -28,8 +27,8 @@ def can_read(format: Format) -> bool:
 def round_rows(x: Float[Array, "rows inputs"]) -> tuple[Float[Array, "rows inputs"], Float[Array, "rows 1"]]:
     """Codes, and a scale for each row."""
     wide = x.astype(jnp.float32)
-    scales = jnp.maximum(jnp.abs(wide).max(-1, keepdims=True), 1e-30) / LARGEST_FP8
-    return jnp.clip(wide / scales, -LARGEST_FP8, LARGEST_FP8).astype(jnp.float8_e4m3fn), scales
+    peaks = jnp.maximum(jnp.abs(wide).max(-1, keepdims=True), SMALLEST_PEAK)
+    return to_fp8(wide, peaks), peaks / LARGEST_FP8
 
 
 @partial(jax.jit, static_argnames=("format", "target"))

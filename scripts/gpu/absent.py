@@ -22,7 +22,7 @@ from pallasite.sharding.axes import TENSOR
 CUDA = Path(os.environ.get("CUDA_ROOT") or Path(shutil.which("nvcc") or "nvcc").resolve().parent.parent)
 MEMORY_BYTES = int(79.1 * 2**30)
 OUR_KERNELS = re.compile(
-    r"(hopper_)?(matmul|experts|expand|decode_att|prefill_att|merge_splits|rotate_and|norm"
+    r"(hopper_)?(matmul|experts|expand|decode_att|prefill_att|merge_splits|rotate_and|norm|round_to"
     r"|latent_att|mamba|convolve|delta_rule)"
 )
 

@@ -27,7 +27,7 @@ from pallasite.runtime.sampling.rows import SamplerLevel
 FORMATS = ("16-bit", "int8", "fp8", "int4")
 # Of the integer formats, which are a product of choices, each width of codes, size of groups and type of scales once.
 INTEGER_FORMATS = ["int4_g128_float16_zeros", "int2_g16_float16_zeros", "int3_g64_bfloat16", "int8_g32_float32_zeros"]
-FILE_FORMATS = [*(format.name for format in GGUF_FORMATS), *INTEGER_FORMATS, "fp8_g128", "mxfp4", "nvfp4", "nf4"]
+FILE_FORMATS = [*(format.name for format in GGUF_FORMATS), *INTEGER_FORMATS, "fp8", "fp8_g128", "mxfp4", "nvfp4", "nf4"]
 CACHES = {"int8": "int8", "fp8": "fp8"}  # 8-bit weights are compiled with the like cache, to cover both at once
 POOL_ARRAY_BYTES = 8 << 30  # far more than any step needs for itself, so that a copy shows
 DEFAULT_SHARE_BYTES = int(EngineOptions().gpu_memory_utilization * absent.MEMORY_BYTES)

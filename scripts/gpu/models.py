@@ -83,10 +83,11 @@ def product_calls(ops: Ops, format: WeightFormat) -> dict[str, tuple[Callable[..
     for rows in (8, 2048):
         calls[f"{format} experts x{rows}"] = ops.grouped_linear, arguments(rows, (8, 2048, 4096))
     if isinstance(ops, GpuOps) and ops.generation.target.native_fp8 and fp8_matmul.can_read(format):
-        calls[f"{format} with fp8 activations"] = (
-            Fp8ActivationOps(**vars(ops)).linear,
-            arguments(256, (8192, 4096)),
-        )
+        fp8_ops = Fp8ActivationOps(**vars(ops), fp8_backends=ops.matmul_backends)
+        for rows in (64, 128, 2048):
+            calls[f"{format} with fp8 activations x{rows}"] = fp8_ops.linear, arguments(rows, (6144, 4096))
+        gated = partial(fp8_ops.linear, activation=Activation("silu", gated=True))
+        calls[f"{format} with fp8 activations, gated"] = gated, arguments(2048, (8192, 4096))
     return calls
 
 

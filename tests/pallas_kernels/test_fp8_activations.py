@@ -1,5 +1,7 @@
 """fp8 activations for fp8 weights, interpreted."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
@@ -11,20 +13,75 @@ from pallasite.model.formats.catalog import FP8_BLOCKS
 from pallasite.model.formats.weight_format import FP8, INT8
 from pallasite.model.ops import gpu
 from pallasite.model.ops.batch import RowBatch
-from pallasite.model.ops.checks.comparing import row_error
+from pallasite.model.ops.checks.comparing import TOLERANCES, row_error
 from pallasite.model.ops.checks.products import random_matrix
+from pallasite.model.ops.gpu import fp8_products
 from pallasite.model.ops.gpu.fp8_activations import Fp8ActivationOps, product_error, with_fp8_activations
+from pallasite.model.ops.reference import Activation
 from pallasite.model.weights import WeightFormats
+from pallasite.pallas_kernels.large_tiles import best_large_tile
 from pallasite.runtime import startup
 from pallasite.sharding.mesh import DeviceGroup
 
 OPS = gpu.interpreted("float32")
 FP8_OPS = Fp8ActivationOps(**vars(OPS))
+needs_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="Mosaic's interpreter needs JAX 0.12.1")
+
+
+def on_mosaic(cores):
+    """So few cores that each takes several tiles. The interpreter raises on a race."""
+    ops = gpu.interpreted("bfloat16", "mosaic")
+    generation = replace(ops.generation, target=ops.generation.target._replace(cores=cores))
+    return Fp8ActivationOps(**vars(ops) | {"generation": generation}, fp8_backends=("mosaic", "triton"))
 
 
 @pytest.mark.parametrize("format", [FP8, FP8_BLOCKS], ids=str)
 def test_inputs_that_fp8_holds_give_the_exact_product(format, strays):
     assert product_error(FP8_OPS, format) < 1e-5
+
+
+@needs_mosaic
+@pytest.mark.parametrize(
+    ("rows", "shape", "cores"),
+    [(128, (256, 2048), 4), (384, (768, 640), 2), (2304, (256, 128), 4)],
+    ids=["split", "several turns", "teams in two bands"],
+)
+def test_hoppers_kernel_gives_the_exact_product(rows, shape, cores, monkeypatch):
+    monkeypatch.delattr("pallasite.pallas_kernels.triton.fp8_matmul.matmul")
+    assert product_error(on_mosaic(cores), FP8, rows, shape) < 1e-5
+
+
+@needs_mosaic
+@pytest.mark.parametrize("activation", [None, Activation("silu", gated=True), Activation("gelu", gated=False)], ids=str)
+@pytest.mark.parametrize("biased", [False, True])
+def test_hoppers_kernel_agrees_with_tritons_beside_padding(activation, biased):
+    rng, matrix = np.random.default_rng(0), random_matrix((256, 256), FP8)
+    x = rng.standard_normal((384, 256), np.float32)
+    x[200:] = np.nan
+    bias = rng.standard_normal(256, np.float32) if biased else None
+    ours, tritons = (
+        jax.jit(ops.linear, static_argnums=4)(x, ops.pack(matrix), RowBatch.of(200), bias, activation)[:200]
+        for ops in (on_mosaic(2), replace(on_mosaic(2), fp8_backends=("triton",)))
+    )
+    assert row_error(ours, tritons) < TOLERANCES["bfloat16"]
+
+
+@needs_mosaic
+def test_triton_serves_if_hoppers_kernel_fails_its_check(monkeypatch):
+    ops = gpu.interpreted("bfloat16", "mosaic")
+    assert with_fp8_activations(ops, [FP8]).fp8_backends == ("mosaic", "triton")
+    right = fp8_products.on_mosaic
+    monkeypatch.setattr(fp8_products, "on_mosaic", lambda *arguments: right(*arguments) * 1.1)
+    with pytest.warns(UserWarning, match="With Mosaic, the fp8 matmul kernel disagreed"):
+        assert with_fp8_activations(ops, [FP8]).fp8_backends == ("triton",)
+
+
+def test_a_large_tile_leaves_few_cores_idle():
+    for rows, outputs in [(256, 4096), (1024, 6144), (2048, 4096)]:
+        tile = best_large_tile(rows, outputs, 4096, parts=1, may_split=True, cores=132)
+        count = rows // 128 * outputs // tile.outputs * tile.splits
+        assert -count % 132 < 0.1 * count
+    assert best_large_tile(64, 4096, 4096, parts=1, may_split=True, cores=132) is None
 
 
 @pytest.mark.slow

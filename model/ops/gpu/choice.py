@@ -54,6 +54,7 @@ def choose(
     ops, reasons = for_capability(cuda_capability(device), dtype, backend), []
     if not isinstance(ops, GpuOps):
         return ops, _reasons_for_plain_xla(device, dtype)
+    ops = _with_cores(ops, getattr(device, "core_count", ops.generation.target.cores))
     if backend == "mosaic" and "mosaic" not in ops.matmul_backends:
         reasons.append("The Mosaic kernels need a Hopper GPU and JAX 0.11.2 or newer, so Triton serves.")
     question = (specs, weight_formats, cache_dtype or dtype)
@@ -64,6 +65,10 @@ def choose(
     if not failures:  # a failure may be a passing one, such as a lack of memory
         receipt.write()
     return ops, reasons + failures
+
+
+def _with_cores(ops: GpuOps, cores: int) -> GpuOps:
+    return replace(ops, generation=replace(ops.generation, target=ops.generation.target._replace(cores=cores)))
 
 
 def _reasons_for_plain_xla(device: jax.Device, dtype: str) -> list[str]:
@@ -99,11 +104,11 @@ def checked(
 ) -> tuple[GpuOps, list[str]]:
     """Drop back ends, Mosaic first, until what is left matches the reference."""
     reasons = []
-    while ops.matmul_backends and (failure := _failure(ops, device, _matmul_trials(ops, weight_formats))):
-        reasons.append(_explain("matmul", ops.matmul_backends, failure))
+    while ops.matmul_backends and (problem := failure(ops, device, _matmul_trials(ops, weight_formats))):
+        reasons.append(explain("matmul", ops.matmul_backends, problem))
         ops = replace(ops, matmul_backends=ops.matmul_backends[1:])
-    while ops.attention_backends and (failure := _failure(ops, device, _mixer_trials(specs, cache_dtype))):
-        reasons.append(_explain("attention", ops.attention_backends, failure))
+    while ops.attention_backends and (problem := failure(ops, device, _mixer_trials(specs, cache_dtype))):
+        reasons.append(explain("attention", ops.attention_backends, problem))
         ops = replace(ops, attention_backends=ops.attention_backends[1:])
     return ops, reasons
 
@@ -155,7 +160,9 @@ def _attention_trials(specs: Sequence[AttentionSpec], cache_dtype: str) -> list[
     return trials + [partial(batch, spec=spec, rotary_share=0.5, with_sinks=True) for spec in specs[:1]]
 
 
-def _failure(ops: GpuOps, device: jax.Device, trials: Sequence[Trial]) -> str | None:
+def failure(ops: GpuOps, device: jax.Device | None, trials: Sequence[Trial]) -> str | None:
+    """What went wrong in the first trial that fails."""
+
     def run(trial: Trial) -> str | None:
         try:
             with jax.default_device(device):
@@ -169,6 +176,6 @@ def _failure(ops: GpuOps, device: jax.Device, trials: Sequence[Trial]) -> str | 
         return next(filter(None, pool.map(run, trials)), None)
 
 
-def _explain(op: str, backends: tuple[str, ...], failure: str) -> str:
+def explain(op: str, backends: tuple[str, ...], problem: str) -> str:
     successor = backends[1].capitalize() if backends[1:] else "plain XLA"
-    return f"With {backends[0].capitalize()}, the {op} kernel {failure}, so {successor} serves instead."
+    return f"With {backends[0].capitalize()}, the {op} kernel {problem}, so {successor} serves instead."

@@ -10,4 +10,4 @@ class KernelSet(NamedTuple):
     generation: Generation
     target: Target
     dtype: str  # of activations
-    fp8_activations: bool = False  # for products of many rows with fp8 weights
+    fp8_backends: tuple[str, ...] = ()  # those that may round the inputs of fp8 weights to fp8

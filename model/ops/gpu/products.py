@@ -12,6 +12,7 @@ from pallasite.model.formats.matrix import AnyMatrix, Matrix, PackedMatrix
 from pallasite.model.formats.weight_format import MIXED, WeightFormat
 from pallasite.model.ops import mixed
 from pallasite.model.ops.batch import Batch, ExpertBatch
+from pallasite.model.ops.gpu import fp8_products
 from pallasite.model.ops.gpu.kernel_set import KernelSet
 from pallasite.model.ops.reference import Activation, rowwise
 from pallasite.model.ops.reference import products as reference
@@ -78,7 +79,12 @@ def partial_sums(
 
     if matrix.format == MIXED:
         return activated(mixed.product(x, matrix, lambda x, part: linear(kernels, x, part, batch, None), bias))
-    if _takes_fp8_activations(kernels, len(x), matrix):
+    if fp8_products.serves(kernels, len(x), matrix):
+        if activation and (bias is not None or activation.function not in FUNCTIONS):
+            return activated(linear(kernels, x, matrix, batch, bias))
+        if large := fp8_products.mosaic_tile(kernels, len(x), matrix, activation):
+            parts = fp8_products.on_mosaic(kernels, x, matrix, batch, activation, large)
+            return parts if bias is None else parts.at[0].add(bias)
         options: Any = {"format": matrix.format, "target": kernels.target}
         y = fp8_matmul.matmul(x, _kernel_weights(matrix), batch.live_rows, **options)
         return activated(y if bias is None else y + bias)
@@ -126,11 +132,6 @@ def _xla_linear(
         matrix = Matrix.of(expand(_kernel_weights(matrix), dtype=jnp.dtype(kernels.dtype)))
     y = reference.product(x, matrix, kernels.dtype)
     return y if bias is None else y + bias
-
-
-def _takes_fp8_activations(kernels: KernelSet, rows: int, matrix: AnyMatrix) -> bool:
-    can_run = isinstance(matrix, PackedMatrix) and fp8_matmul.can_read(matrix.format)
-    return kernels.fp8_activations and can_run and rows >= fp8_matmul.FEWEST_ROWS
 
 
 def _first_rule(kernels: KernelSet, rows: int, matrix: AnyMatrix, gated: bool) -> MatmulRule | None:
