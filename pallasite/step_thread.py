@@ -11,6 +11,7 @@ from functools import partial
 from typing import NamedTuple, Protocol
 
 from pallasite.model.errors import PallasiteError
+from pallasite.runtime.collector import collecting_rarely
 from pallasite.runtime.config.sampling_params import SamplingParams
 from pallasite.runtime.driver import Driver
 from pallasite.runtime.engine import Engine, EngineStats
@@ -154,14 +155,15 @@ class StepThread:
             self._jobs.put(job)
 
     def _run(self) -> None:
-        while not self._stopping:
-            if not self._should_step():
-                self._jobs.get()()
-            for _ in range(self._jobs.qsize()):
-                self._jobs.get()()
-            if self._should_step():
-                self._step_or_recover()
-            self._wake_event_loops()
+        with collecting_rarely(self.engine.options.max_num_seqs):
+            while not self._stopping:
+                if not self._should_step():
+                    self._jobs.get()()
+                for _ in range(self._jobs.qsize()):
+                    self._jobs.get()()
+                if self._should_step():
+                    self._step_or_recover()
+                self._wake_event_loops()
         self.engine.close()
 
     def _should_step(self) -> bool:

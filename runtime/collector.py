@@ -23,4 +23,6 @@ def collecting_rarely(num_sequences: int) -> Iterator[None]:
     try:
         yield
     finally:
-        gc.set_threshold(usual, *older)
+        now, *older = gc.get_threshold()
+        if now == wanted:  # or the caller has chosen another meanwhile
+            gc.set_threshold(usual, *older)

@@ -12,6 +12,7 @@ from pallasite.bench.settings import LENGTH_SPREAD, BenchSettings
 from pallasite.bench.workloads import MIXES, SHORT, Workload, drawn_job, drawn_jobs
 from pallasite.model.errors import OptionError, RequestError
 from pallasite.plan.hardware import card_named, card_of_kind
+from pallasite.runtime.collector import collecting_rarely
 from pallasite.runtime.config.options import EngineOptions
 
 if TYPE_CHECKING:
@@ -75,7 +76,9 @@ def measure_engine(engine: "Engine", name: str, settings: BenchSettings, workloa
     target.run([drawn_job(1, 2)])
     formats = f"{' and '.join(model.formats.used)} weights, {model.cache_dtype} cache"
     runs_on = f"{len(engine.devices)} x {device.device_kind}; {model.ops.describe()}; {formats}"
-    return _report(series, workloads, name, runs_on) | {"in_process": True, "options": dataclasses.asdict(options)}
+    with collecting_rarely(options.max_num_seqs):  # as `LLM.generate` does
+        report = _report(series, workloads, name, runs_on)
+    return report | {"in_process": True, "options": dataclasses.asdict(options)}
 
 
 def measure_server(
