@@ -60,7 +60,8 @@ class SlottedOps:
         parts = self.base.linear_parts(x, matrix.matrix, batch, bias)
         if parts.ndim == 2:
             return self.base.add_low_rank(parts, x, terms, batch)
-        return parts.at[0].set(self.base.add_low_rank(parts[0], x, terms, batch))
+        # XLA may fail to compile an update in place of a Mosaic kernel's result.
+        return jnp.concatenate([self.base.add_low_rank(parts[0], x, terms, batch)[None], parts[1:]])
 
     def grouped_linear(
         self, x: Float[Array, "rows inputs"], matrices: Slotted, batch: ExpertBatch
