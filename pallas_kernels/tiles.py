@@ -1,4 +1,4 @@
-"""Every tile size, in one table by GPU generation."""
+"""Tile sizes, in one table by GPU generation."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple

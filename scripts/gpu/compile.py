@@ -99,7 +99,7 @@ def compile_products(card_name: str, format_names: list[str]) -> Report:
                 except Exception as error:  # each compiler has errors of its own
                     faults.append(f"{name} does not compile: {error!r:.600}")
                     continue
-                x, matrix, _ = arguments
+                x, matrix, *_ = arguments
                 has_few_rows = x.shape[0] <= MOST_SUMMED_ROWS
                 if has_few_rows and len(matrix.shape) == 2 and analysis.temp_size_in_bytes > matrix.nbytes / 2:
                     faults.append(f"{name} writes out its matrix")

@@ -19,6 +19,7 @@ from pallasite.model.ops.checks.comparing import TOLERANCES, row_error
 from pallasite.model.ops.checks.products import experts_error, linear_error, random_matrix
 from pallasite.model.ops.checks.rowwise import norm_error
 from pallasite.model.ops.gpu import GpuOps
+from pallasite.model.ops.gpu.fp8_activations import Fp8ActivationOps, product_error
 from pallasite.model.ops.reference import Activation, Ops
 
 SPECS = {
@@ -49,6 +50,9 @@ def kernel_jobs(ops: GpuOps) -> Iterator[Job]:
             yield job(f"linear {format} {rows}x{shape}", linear_error, format, rows, shape, activation, rows > 1)
         yield job(f"overlap {format}", _overlap_error, format)
         yield job(f"experts {format}", experts_error, format, [3, 0, 70, 1], (200, 576))
+    if ops.generation.target.native_fp8:
+        for rows, shape in [(70, (200, 600)), (256, (4096, 4096)), (4096, (6144, 1024))]:
+            yield job(f"fp8 activations {rows}x{shape}", _fp8_activations_error, rows, shape)
     yield job("norm", norm_error, 4096)
     yield job("layer norm", norm_error, 768, True)
     for name, spec in SPECS.items():
@@ -59,6 +63,11 @@ def kernel_jobs(ops: GpuOps) -> Iterator[Job]:
             yield job(f"attention {cache_dtype} {tokens}", attention_error, SPECS["llama"], cache_dtype, runs, tokens)
     for cache_dtype, gibibytes in ((ops.dtype, 3), ("int8", 2), ("int8", 5)):
         yield job(f"last pages of {gibibytes} GiB of {cache_dtype} keys", _far_pages_error, cache_dtype, gibibytes)
+
+
+def _fp8_activations_error(ops: GpuOps, rows: int, shape: tuple[int, int]) -> float:
+    fp8_ops = Fp8ActivationOps(**vars(ops), fp8_backends=ops.matmul_backends)
+    return product_error(fp8_ops, FORMATS["fp8"], rows, shape)
 
 
 def _far_pages_error(ops: GpuOps, cache_dtype: str, gibibytes: int) -> float:

@@ -86,6 +86,8 @@ def product_calls(ops: Ops, format: WeightFormat) -> dict[str, tuple[Callable[..
         fp8_ops = Fp8ActivationOps(**vars(ops), fp8_backends=ops.matmul_backends)
         for rows in (64, 128, 2048):
             calls[f"{format} with fp8 activations x{rows}"] = fp8_ops.linear, arguments(rows, (6144, 4096))
+        with_bias = *arguments(256, (6144, 4096)), jax.ShapeDtypeStruct((6144,), np.float32)
+        calls[f"{format} with fp8 activations, in parts"] = fp8_ops.linear_parts, with_bias
         gated = partial(fp8_ops.linear, activation=Activation("silu", gated=True))
         calls[f"{format} with fp8 activations, gated"] = gated, arguments(2048, (8192, 4096))
     return calls

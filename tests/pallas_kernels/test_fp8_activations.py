@@ -16,10 +16,16 @@ from pallasite.model.ops.batch import RowBatch
 from pallasite.model.ops.checks.comparing import TOLERANCES, row_error
 from pallasite.model.ops.checks.products import random_matrix
 from pallasite.model.ops.gpu import fp8_products
-from pallasite.model.ops.gpu.fp8_activations import Fp8ActivationOps, product_error, with_fp8_activations
+from pallasite.model.ops.gpu.fp8_activations import (
+    MOSAIC_TRIALS,
+    TRIAL_CORES,
+    Fp8ActivationOps,
+    product_error,
+    with_fp8_activations,
+)
 from pallasite.model.ops.reference import Activation
 from pallasite.model.weights import WeightFormats
-from pallasite.pallas_kernels.large_tiles import best_large_tile
+from pallasite.pallas_kernels.fp8_tiles import WIDTHS, best_fp8_tile
 from pallasite.runtime import startup
 from pallasite.sharding.mesh import DeviceGroup
 
@@ -30,9 +36,8 @@ needs_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="Mos
 
 def on_mosaic(cores):
     """So few cores that each takes several tiles. The interpreter raises on a race."""
-    ops = gpu.interpreted("bfloat16", "mosaic")
-    generation = replace(ops.generation, target=ops.generation.target._replace(cores=cores))
-    return Fp8ActivationOps(**vars(ops) | {"generation": generation}, fp8_backends=("mosaic", "triton"))
+    ops = gpu.interpreted("bfloat16", "mosaic").with_cores(cores)
+    return Fp8ActivationOps(**vars(ops), fp8_backends=("mosaic", "triton"))
 
 
 @pytest.mark.parametrize("format", [FP8, FP8_BLOCKS], ids=str)
@@ -52,16 +57,25 @@ def test_hoppers_kernel_gives_the_exact_product(rows, shape, cores, monkeypatch)
 
 
 @needs_mosaic
-@pytest.mark.parametrize("activation", [None, Activation("silu", gated=True), Activation("gelu", gated=False)], ids=str)
-@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize(
+    ("activation", "biased"),
+    [
+        (None, True),
+        (Activation("silu", gated=True), False),
+        (Activation("silu", gated=True), True),
+        (Activation("gelu_tanh", gated=False), False),
+        (Activation("gelu", gated=False), False),
+    ],
+    ids=str,
+)
 def test_hoppers_kernel_agrees_with_tritons_beside_padding(activation, biased):
-    rng, matrix = np.random.default_rng(0), random_matrix((256, 256), FP8)
-    x = rng.standard_normal((384, 256), np.float32)
+    rng, matrix = np.random.default_rng(0), random_matrix((256, 1024), FP8)
+    x = rng.standard_normal((384, 1024), np.float32)
     x[200:] = np.nan
     bias = rng.standard_normal(256, np.float32) if biased else None
     ours, tritons = (
         jax.jit(ops.linear, static_argnums=4)(x, ops.pack(matrix), RowBatch.of(200), bias, activation)[:200]
-        for ops in (on_mosaic(2), replace(on_mosaic(2), fp8_backends=("triton",)))
+        for ops in (on_mosaic(12), replace(on_mosaic(12), fp8_backends=("triton",)))
     )
     assert row_error(ours, tritons) < TOLERANCES["bfloat16"]
 
@@ -76,12 +90,21 @@ def test_triton_serves_if_hoppers_kernel_fails_its_check(monkeypatch):
         assert with_fp8_activations(ops, [FP8]).fp8_backends == ("triton",)
 
 
-def test_a_large_tile_leaves_few_cores_idle():
+def test_the_start_up_check_takes_every_kind_of_tile():
+    def tile(rows, shape, format, activation=None):
+        return fp8_products.mosaic_tile(kernels, rows, random_matrix(shape, format), activation)
+
+    kernels = on_mosaic(TRIAL_CORES)._kernels(())
+    widths, _, teams, splits = zip(*(tile(**trial.keywords) for trial in MOSAIC_TRIALS), strict=True)
+    assert set(widths) == set(WIDTHS) and set(teams) == {1, 2} and max(splits) > 1
+
+
+def test_the_chosen_tile_leaves_few_cores_idle():
     for rows, outputs in [(256, 4096), (1024, 6144), (2048, 4096)]:
-        tile = best_large_tile(rows, outputs, 4096, parts=1, may_split=True, cores=132)
+        tile = best_fp8_tile(rows, outputs, 4096, parts=1, may_split=True, cores=132)
         count = rows // 128 * outputs // tile.outputs * tile.splits
         assert -count % 132 < 0.1 * count
-    assert best_large_tile(64, 4096, 4096, parts=1, may_split=True, cores=132) is None
+    assert best_fp8_tile(64, 4096, 4096, parts=1, may_split=True, cores=132) is None
 
 
 @pytest.mark.slow

@@ -54,7 +54,7 @@ def choose(
     ops, reasons = for_capability(cuda_capability(device), dtype, backend), []
     if not isinstance(ops, GpuOps):
         return ops, _reasons_for_plain_xla(device, dtype)
-    ops = _with_cores(ops, getattr(device, "core_count", ops.generation.target.cores))
+    ops = ops.with_cores(getattr(device, "core_count", ops.generation.target.cores))
     if backend == "mosaic" and "mosaic" not in ops.matmul_backends:
         reasons.append("The Mosaic kernels need a Hopper GPU and JAX 0.11.2 or newer, so Triton serves.")
     question = (specs, weight_formats, cache_dtype or dtype)
@@ -65,10 +65,6 @@ def choose(
     if not failures:  # a failure may be a passing one, such as a lack of memory
         receipt.write()
     return ops, reasons + failures
-
-
-def _with_cores(ops: GpuOps, cores: int) -> GpuOps:
-    return replace(ops, generation=replace(ops.generation, target=ops.generation.target._replace(cores=cores)))
 
 
 def _reasons_for_plain_xla(device: jax.Device, dtype: str) -> list[str]:

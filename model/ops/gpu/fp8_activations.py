@@ -57,7 +57,7 @@ def with_fp8_activations(ops: Ops, formats: Collection[WeightFormat]) -> Fp8Acti
 def _with_mosaic(ops: Fp8ActivationOps) -> Fp8ActivationOps:
     """With Hopper's own kernel for many rows, unless that fails its check."""
     faster = replace(ops, fp8_backends=("mosaic", "triton"))
-    if problem := failure(faster, None, MOSAIC_TRIALS):
+    if problem := failure(faster.with_cores(TRIAL_CORES), None, MOSAIC_TRIALS):
         warnings.warn(explain("fp8 matmul", faster.fp8_backends, problem), stacklevel=1)
         return ops
     return faster
@@ -81,8 +81,10 @@ def product_error(
     return row_error(got, activate(expected, activation) if activation else expected)
 
 
-# A block alone, with a split; and blocks in teams, with a gate. Both go round their rings of buffers.
+# On so few cores these take each width of tile, a split, teams, a gate, and several tiles for a block.
+TRIAL_CORES = 4
 MOSAIC_TRIALS: list[Trial] = [
     partial(product_error, format=FP8, rows=128, shape=(256, 2048)),
-    partial(product_error, format=FP8, rows=256, shape=(512, 1024), activation=Activation("silu", gated=True)),
+    partial(product_error, format=FP8, rows=256, shape=(1152, 640)),
+    partial(product_error, format=FP8, rows=512, shape=(512, 640), activation=Activation("silu", gated=True)),
 ]

@@ -1,6 +1,7 @@
 """The ops on the Pallas kernels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import jax
 from jaxtyping import Array, Float, Int
@@ -41,6 +42,9 @@ class GpuOps(Ops):
         mode = ", interpreted" if self.interpret else ""
         kernels = f"matmul: {names(self.matmul_backends)}; attention: {names(self.attention_backends)}"
         return f"Pallas for {self.generation.name.capitalize()}{mode} ({kernels})"
+
+    def with_cores(self, cores: int) -> Self:
+        return replace(self, generation=replace(self.generation, target=self.generation.target._replace(cores=cores)))
 
     @property
     def _target(self) -> Target:

@@ -82,9 +82,10 @@ def partial_sums(
     if fp8_products.serves(kernels, len(x), matrix):
         if activation and (bias is not None or activation.function not in FUNCTIONS):
             return activated(linear(kernels, x, matrix, batch, bias))
-        if large := fp8_products.mosaic_tile(kernels, len(x), matrix, activation):
-            parts = fp8_products.on_mosaic(kernels, x, matrix, batch, activation, large)
-            return parts if bias is None else parts.at[0].add(bias)
+        if fp8_tile := fp8_products.mosaic_tile(kernels, len(x), matrix, activation):
+            parts = fp8_products.on_mosaic(kernels, x, matrix, batch, activation, fp8_tile)
+            # XLA may fail to compile an update in place of a Mosaic kernel's result.
+            return parts if bias is None else parts + (jnp.arange(len(parts)) == 0)[:, None, None] * bias
         options: Any = {"format": matrix.format, "target": kernels.target}
         y = fp8_matmul.matmul(x, _kernel_weights(matrix), batch.live_rows, **options)
         return activated(y if bias is None else y + bias)

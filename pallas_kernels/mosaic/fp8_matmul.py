@@ -1,7 +1,6 @@
-"""`x @ weights.T` on Hopper for many rows, where the arithmetic takes longer than the reading.
+"""`x @ weights.T` on Hopper's FP8 tensor cores, for many rows. Both operands reach them as they are stored.
 
-A block stays on its core and goes from tile to tile. One warpgroup fetches, and two multiply 64 rows each. Both
-operands go to the tensor cores as they are stored, so they are both 16-bit floats or both fp8.
+A block stays on its core and goes from tile to tile. One warpgroup fetches, and two multiply 64 rows each.
 """
 
 from functools import partial
@@ -15,9 +14,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
 from pallasite.pallas_kernels.activation import Activation, activate
-from pallasite.pallas_kernels.large_tiles import LINE_BYTES, ROWS, LargeTile
+from pallasite.pallas_kernels.fp8_tiles import ROWS, STORE_BYTES, Fp8Tile
 from pallasite.pallas_kernels.mosaic.ring import COLUMN, TILE, Ref, await_inputs, launch, per_row, spread, swizzled
 from pallasite.pallas_kernels.tiles import Target
+from pallasite.pallas_kernels.weight_layout import CHUNK
 
 MULTIPLIERS = 2  # warpgroups
 GROUP_ROWS = ROWS // MULTIPLIERS
@@ -26,7 +26,7 @@ FETCHER_REGISTERS, MULTIPLIER_REGISTERS = 40, 232
 
 
 class Scales(NamedTuple):
-    """Of fp8 operands. They multiply the finished sums."""
+    """They multiply the finished sums."""
 
     rows: Float[Array, "rows"]
     outputs: Float[Array, "outputs"]
@@ -43,25 +43,25 @@ class _Place(NamedTuple):
 @partial(jax.jit, static_argnames=("activation", "dtype", "tile", "target"))
 def matmul(
     x: Float[Array, "rows inputs"],
-    weights: Float[Array, "outputs inputs"] | Float[Array, "steps outputs depth"],
-    scales: Scales | None,
+    weights: Float[Array, "chunks outputs chunk"],
+    scales: Scales,
     live_rows: Int[Array, "1"],
     *,
     activation: Activation | None,
     dtype: Any,
-    tile: LargeTile,
+    tile: Fp8Tile,
     target: Target,
 ) -> Float[Array, "splits rows _outputs"]:
     """The tile must divide every size. Tiles of padding rows are skipped, and their results are junk."""
-    (rows, inputs), depth, stages = x.shape, LINE_BYTES // x.dtype.itemsize, tile.stages
+    rows, stages = len(x), tile.stages
     parts = 2 if activation and activation.gated else 1
-    outputs, width = weights.shape[-2] // parts, tile.outputs // parts
-    steps, piece = inputs // depth // tile.splits, LINE_BYTES // jnp.dtype(dtype).itemsize
+    outputs, width = weights.shape[1] // parts, tile.outputs // parts
+    steps, piece = len(weights) // tile.splits, STORE_BYTES // jnp.dtype(dtype).itemsize
     team_rows, columns = ROWS * tile.team, outputs // width * tile.splits
     teams = min(target.cores // tile.team, rows // team_rows * columns)
     shared: Any = {"collective_axes": "team"} if tile.team > 1 else {}
 
-    def kernel(x_ref: Ref, weights_ref: Ref, scale_refs: Any, live_ref: Ref, out_ref: Ref, *scratch: Any) -> None:
+    def kernel(x_ref: Ref, weights_ref: Ref, scale_refs: Scales, live_ref: Ref, out_ref: Ref, *scratch: Any) -> None:
         x_ring, weight_ring, out_ring, scale_tiles, arrived, released, scales_arrived = scratch
         group, team = lax.axis_index("warpgroups"), lax.axis_index("teams")
         member = lax.axis_index("team") if shared else 0
@@ -83,13 +83,13 @@ def matmul(
 
             @pl.loop(0, steps)
             def _(step: Array) -> None:
-                count, at = turn * steps + step, place.split * steps + step
-                stage, span = lax.rem(count, stages), pl.ds(at * depth, depth)
+                count, chunk = turn * steps + step, place.split * steps + step
+                stage, span = lax.rem(count, stages), pl.ds(chunk * CHUNK, CHUNK)
                 pl.when(count >= stages)(lambda: plgpu.barrier_wait(released.at[stage]))
                 plgpu.copy_gmem_to_smem(x_ref.at[pl.ds(place.row, ROWS), span], x_ring.at[stage], arrived.at[stage])
                 for run, part in runs_of(place):
-                    source = weights_ref.at[at, run] if weights.ndim == 3 else weights_ref.at[run, span]
-                    plgpu.copy_gmem_to_smem(source, weight_ring.at[stage, part], arrived.at[stage], **shared)
+                    source, buffer = weights_ref.at[chunk, run], weight_ring.at[stage, part]
+                    plgpu.copy_gmem_to_smem(source, buffer, arrived.at[stage], **shared)
 
         def accumulate(turn: Array, total: Ref) -> Array:
             def release(step: Any) -> None:
@@ -110,20 +110,16 @@ def matmul(
         def multiply_tile(turn: Array) -> None:
             place = place_of(turn)
             own_rows = pl.ds(place.row + group * GROUP_ROWS, GROUP_ROWS)
-            if scales:
-                row_scales = per_row(scale_refs.rows.at[own_rows])
-                for run, part in runs_of(place):
-                    source, buffer = scale_refs.outputs.at[run], scale_tiles.at[group, part]
-                    plgpu.copy_gmem_to_smem(source, buffer, scales_arrived.at[group])
+            row_scales = per_row(scale_refs.rows.at[own_rows])
+            for run, part in runs_of(place):
+                source, buffer = scale_refs.outputs.at[run], scale_tiles.at[group, part]
+                plgpu.copy_gmem_to_smem(source, buffer, scales_arrived.at[group])
             total = plgpu.WGMMAAccumulatorRef((GROUP_ROWS, tile.outputs), jnp.float32)
             sums = pl.run_scoped(partial(accumulate, turn), total)
-            if scales:
-                plgpu.barrier_wait(scales_arrived.at[group])
+            plgpu.barrier_wait(scales_arrived.at[group])
 
             def piece_at(start: int) -> Float[Array, "rows piece"]:
                 y = sums[:, start : start + piece]
-                if not scales:
-                    return y
                 factors = plgpu.load(scale_tiles.at[group, pl.ds(start, piece)], layout=COLUMN, optimized=False)
                 factors = plgpu.layout_cast(lax.broadcast_in_dim(factors, y.shape, (1,)), TILE)
                 return y * factors * spread(row_scales, y.shape)
@@ -152,8 +148,8 @@ def matmul(
 
     release_barrier: Any = partial(plgpu.ClusterBarrier, collective_axes=("team",)) if shared else plgpu.Barrier
     scratch = [
-        swizzled((stages, ROWS, depth), x.dtype),
-        swizzled((stages, tile.outputs, depth), x.dtype),
+        swizzled((stages, ROWS, CHUNK), x.dtype),
+        swizzled((stages, tile.outputs, CHUNK), x.dtype),
         swizzled((MULTIPLIERS, 2, GROUP_ROWS, piece), dtype),
         plgpu.SMEM((MULTIPLIERS, tile.outputs), jnp.float32),
         plgpu.Barrier(num_arrivals=1 + parts, num_barriers=stages),
@@ -163,10 +159,8 @@ def matmul(
     out = jax.ShapeDtypeStruct((tile.splits, rows, outputs), dtype)
     threads: Any = {"num_threads": MULTIPLIERS + 1, "thread_name": "warpgroups"}
     threads |= {"cluster": (tile.team,), "cluster_names": ("team",)} if shared else {}
-    name = f"hopper_matmul_large_{x.dtype.name}"
-    return launch(kernel, name, {"teams": teams}, out, scratch, target.interpret, **threads)(
-        x, weights, scales, live_rows
-    )
+    call = launch(kernel, "hopper_matmul_w8a8", {"teams": teams}, out, scratch, target.interpret, **threads)
+    return call(x, weights, scales, live_rows)
 
 
 def _in_bands(index: Array, rows: Array, columns: int, band: int) -> tuple[Array, Array]:
