@@ -1,8 +1,8 @@
 """Check, time and tune Pallasite on a GPU, on random weights. Results go to a JSON-lines file as they come.
 
 first: Llama-3.1-8B's speed through the engine, and logprobs against transformers, within five minutes
-offline: a large batch's speed      start: seconds to the first token
 engine: against plain XLA, sampling, preemption and so on      fixtures: each family, adapters and quantized files
+offline: a large batch's speed      start: seconds to the first token
 memory: the default pool, and a second LLM      speed: a T4's path and transformers, timed
 kernels: each against the reference      sweep: tiles
 """
@@ -32,7 +32,7 @@ from pallasite.model.known_sizes import CONFIGS
 from pallasite.model.ops import gpu
 from pallasite.model.ops.gpu import GpuOps
 
-PARTS = ("first", "offline", "start", "engine", "fixtures", "memory", "speed", "kernels", "sweep")
+PARTS = ("first", "engine", "fixtures", "offline", "start", "memory", "speed", "kernels", "sweep")
 FIRST_PART_SECONDS = 300
 GIGABYTES_A_PROCESS = 5
 
@@ -93,10 +93,11 @@ def main() -> int:
     print(name, flush=True)
     deadline, failed = time.monotonic() + in_all, []
     for part in options.parts or PARTS:
+        # No part may take all the time from those after it, unless it was asked for by name.
+        share = in_all if options.parts else max(in_all / 3, FIRST_PART_SECONDS if part == "first" else 0)
+        part_deadline = min(deadline, time.monotonic() + share)
         for jobs in waves(part, options, capability, gigabytes):
-            # No part may take all the time from those after it, unless it was asked for by name.
-            share = in_all if options.parts else max(in_all / 3, FIRST_PART_SECONDS if part == "first" else 0)
-            seconds = min(deadline - time.monotonic(), share)
+            seconds = part_deadline - time.monotonic()
             claims_memory = part in (
                 "first",
                 "offline",

@@ -19,8 +19,8 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 
 import tiny
 from fixtures import adapters, cases, quantized_cases
+from fixtures.parity import TOLERANCE, logprobs_and_new_tokens
 
-TOLERANCE = 2e-3  # as in the tests
 # Two chunks of the prompt, large enough for the prefill kernel.
 OPTIONS: dict[str, Any] = {"dtype": "float32", "max_num_batched_tokens": 35, "max_num_seqs": 1, "max_model_len": 192}
 PATTERN = r"[a-f]{3}-[0-9]{4}\.(iron|nickel)"
@@ -36,20 +36,9 @@ def fixture_jobs() -> Iterator[Job]:
 
 def _family(name: str) -> float:
     """A chunked prefill, and then decoding far past any window."""
-    llm, expected = _llm(cases.write(_new_folder(), name)), cases.expected(name)
-    params = SamplingParams(
-        max_tokens=cases.NEW_TOKENS,
-        temperature=0,
-        frequency_penalty=cases.FREQUENCY_PENALTY,
-        ignore_eos=True,
-        logprobs=0,
-        prompt_logprobs=0,
-    )
-    [result] = llm.generate(cases.PROMPT, params, use_tqdm=False)
-    output = result.outputs[0]
-    tokens, steps = [*result.prompt_token_ids, *output.token_ids], [*result.prompt_logprobs, *output.logprobs]
-    logprobs = [step[token].logprob for token, step in zip(tokens[1:], steps[1:], strict=True)]
-    return _error(logprobs, expected["logprobs"])
+    logprobs, new_tokens = logprobs_and_new_tokens(_llm(cases.write(_new_folder(), name)))
+    assert new_tokens == cases.expected(name)["new_tokens"]
+    return _error(logprobs, cases.expected(name)["logprobs"])
 
 
 def _adapter(name: str) -> float:

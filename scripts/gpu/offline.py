@@ -6,12 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from engine_checks import checked_llm
 from models import Config, write_folder
 from profiles import keep_cuda_graphs_in_profiles, profile
 from speed import generate_with
 from workers import Job, allocate_as_users_do, turn
-
-from pallasite import LLM
 
 VARIANTS: dict[str, dict[str, Any]] = {"16-bit": {}, "fp8": {"quantization": "fp8", "fp8_activations": True}}
 
@@ -38,7 +37,7 @@ def _offline_speed(config: Config, batch: Batch, options: dict[str, Any], profil
     keep_cuda_graphs_in_profiles()
     limits = {"max_num_seqs": batch.sequences, "max_num_batched_tokens": batch.step_tokens}
     with turn(alone=False):
-        llm = LLM(write_folder(config), load_format="dummy", enable_prefix_caching=False, **limits, **options)
+        llm = checked_llm(write_folder(config), "dummy", None, enable_prefix_caching=False, **limits, **options)
         start = time.perf_counter()
         llm.warm_up()
         yield {"warm_up_seconds": round(time.perf_counter() - start)}

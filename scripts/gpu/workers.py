@@ -12,6 +12,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 Job = tuple[str, Callable[[], Any]]  # a label, and a picklable function that returns JSON, or yields it in parts
 
 LOCK = Path(tempfile.gettempdir()) / f"pallasite-gpu-{os.getuid()}.lock"
@@ -43,6 +45,8 @@ def run_jobs(jobs: Sequence[Job], results: Path, processes: int, seconds: float,
             workers[-1].start()
         time.sleep(0.05)
     for worker in workers:
+        for child in psutil.Process(worker.pid).children(recursive=True) if worker.is_alive() else ():
+            child.kill()  # or it would keep the GPU's memory
         worker.kill()
         worker.join()
     return [label for (label, _), ok in zip(jobs, passed.get_obj(), strict=True) if not ok]

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 from fixtures import cases
+from fixtures.parity import TOLERANCE, logprobs_and_new_tokens
 from interpreted import interpreted_llm
 
-from pallasite import LLM, SamplingParams
+from pallasite import LLM
 
-TOLERANCE = 2e-3
 # Between them, these have every block and every kind of attention.
 COVERING = {"xla": ("gemma2", "mpt"), "pallas": ("qwen3_moe",)}
 # The default run has a case of each mixer, and of most kinds of attention and of feed-forward.
@@ -35,18 +35,7 @@ def test_logprobs_match_transformers(name, kernels, tmp_path):
         max_model_len=192,
     )
     assert {"native": "native CPU", "xla": "plain XLA", "pallas": "Pallas"}[kernels] in repr(llm)
-    params = SamplingParams(
-        max_tokens=cases.NEW_TOKENS,
-        temperature=0,
-        frequency_penalty=cases.FREQUENCY_PENALTY,
-        ignore_eos=True,
-        logprobs=0,
-        prompt_logprobs=0,
-    )
-    [result] = llm.generate(cases.PROMPT, params, use_tqdm=False)
-    output, expected = result.outputs[0], cases.expected(name)
-    tokens, steps = [*result.prompt_token_ids, *output.token_ids], [*result.prompt_logprobs, *output.logprobs]
-    logprobs = [step[token].logprob for token, step in zip(tokens[1:], steps[1:], strict=True)]
+    (logprobs, new_tokens), expected = logprobs_and_new_tokens(llm), cases.expected(name)
     print(f"largest error: {np.abs(np.subtract(logprobs, expected['logprobs'])).max():.1e}")
     np.testing.assert_allclose(logprobs, expected["logprobs"], rtol=0, atol=TOLERANCE)
-    assert list(output.token_ids) == expected["new_tokens"]
+    assert new_tokens == expected["new_tokens"]
