@@ -144,6 +144,11 @@ def has_control_flow(dump: Path) -> bool:
     return bool(re.search(r"\bk(While|Conditional)\b", path.read_text()))
 
 
+def kernel_name(symbol: str) -> str:
+    """Without what the compilers append."""
+    return re.sub(r"(_+\d+|_mosaic.*)$", "", symbol)
+
+
 def kernels(dump: Path) -> list[Kernel]:
     found, launched = [], "\n".join(launches(dump))
     for path in sorted(dump.rglob("*ptx")):
@@ -156,11 +161,7 @@ def kernels(dump: Path) -> list[Kernel]:
             launch = rf"[ =]{name[1]}[ ,].*(?:shared_memory|shmem\w*)"  # JAX versions word it differently
             shared = re.search(rf"(?:{launch}|smem_scratch_bytes)\W+(\d+)", launched + mosaic)
             unit = next((unit for unit in ("wgmma", "tcgen05.mma", "mma.sync") if unit in ptx), "")
-            found.append(
-                Kernel(
-                    re.sub(r"(_+\d+|_mosaic.*)$", "", name[1]), registers, spilled, shared[1] if shared else "?", unit
-                )
-            )
+            found.append(Kernel(kernel_name(name[1]), registers, spilled, shared[1] if shared else "?", unit))
     return found
 
 

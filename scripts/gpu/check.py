@@ -33,6 +33,7 @@ from pallasite.model.ops import gpu
 from pallasite.model.ops.gpu import GpuOps
 
 PARTS = ("first", "engine", "fixtures", "offline", "start", "memory", "speed", "kernels", "sweep")
+PARTS_THAT_CLAIM_MEMORY = ("first", "offline", "start", "memory", "speed")  # JAX takes its share once in a process
 FIRST_PART_SECONDS = 300
 GIGABYTES_A_PROCESS = 5
 
@@ -50,7 +51,7 @@ def waves(part: str, options: argparse.Namespace, capability: tuple[int, int], g
             print("This Python lacks transformers or torch, so nothing is compared with them.", flush=True)
         yield [main_timings[0], *(transformers_jobs() if has_peer else ()), *main_timings[1:]]
     elif part == "offline" and not options.smoke:
-        has_fp8 = not on_cpu and capability >= (8, 9)
+        has_fp8 = not on_cpu and isinstance(ops, GpuOps) and ops.generation.target.native_fp8
         yield from ([job] for job in offline_jobs(config, TINY_BATCH if on_cpu else Batch(), has_fp8, profiles))
     elif part == "start" and not options.smoke:
         yield [("first token", partial(first_token_seconds, config))]
@@ -98,13 +99,7 @@ def main() -> int:
         part_deadline = min(deadline, time.monotonic() + share)
         for jobs in waves(part, options, capability, gigabytes):
             seconds = part_deadline - time.monotonic()
-            claims_memory = part in (
-                "first",
-                "offline",
-                "start",
-                "memory",
-                "speed",
-            )  # JAX takes its share once in a process
+            claims_memory = part in PARTS_THAT_CLAIM_MEMORY
             jobs = jobs[:1] if options.smoke else jobs
             failed += run_jobs(jobs, options.out, _processes(gigabytes), seconds, reuse_processes=not claims_memory)
     print(f"Failed or out of time: {'; '.join(failed)}" if failed else "Every job passed.")

@@ -1,13 +1,14 @@
 """Where a GPU's time goes, from JAX's profiler."""
 
 import os
-import re
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+from absent import kernel_name
+from workers import add_xla_flag
 
 KERNELS_LISTED = 12
 
@@ -20,7 +21,7 @@ class Launch(NamedTuple):
 
 def keep_cuda_graphs_in_profiles() -> None:
     """Otherwise XLA launches kernels one by one while it is profiled. It must come before JAX starts."""
-    os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_enable_command_buffers_during_profiling=true"
+    add_xla_flag("--xla_enable_command_buffers_during_profiling=true")
 
 
 def profile(work: Callable[[], Any], folder: Path) -> dict[str, Any]:
@@ -44,7 +45,7 @@ def launches_in(file: Path) -> list[Launch]:
     planes = jax.profiler.ProfileData.from_file(str(file)).planes
     streams = [line for plane in planes if "GPU" in plane.name for line in plane.lines if "Stream" in line.name]
     return sorted(
-        Launch(event.start_ns / 1e3, event.end_ns / 1e3, re.sub(r"(_+\d+|_mosaic.*)$", "", event.name)[:40])
+        Launch(event.start_ns / 1e3, event.end_ns / 1e3, kernel_name(event.name)[:40])
         for stream in streams
         for event in stream.events
     )

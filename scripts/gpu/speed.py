@@ -1,6 +1,5 @@
 """Time per token, bandwidth utilization and prefill rate, through `LLM.generate`, as jobs."""
 
-import os
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,7 +10,7 @@ from unittest import mock
 import jax
 from models import Config, blueprint_of, bytes_read, random_prompts, write_folder
 from profiles import keep_cuda_graphs_in_profiles, profile
-from workers import Job, allocate_as_users_do, turn
+from workers import Job, add_xla_flag, allocate_as_users_do, turn
 
 from pallasite import LLM, SamplingParams
 from pallasite.model.ops.gpu.plain import PlainGpuOps
@@ -116,7 +115,7 @@ def _shares_of_the_card(llm: LLM, work: Workload, rates: dict[str, float]) -> di
 
 def _t4_speed(config: Config, work: Workload, options: dict[str, Any], profiles: Path) -> Iterator[dict[str, Any]]:
     """On a newer card: neither our kernels nor XLA's own Triton products."""
-    os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_gpu_enable_triton_gemm=false"
+    add_xla_flag("--xla_gpu_enable_triton_gemm=false")
     with mock.patch("pallasite.model.checkpoints.loading.choose_ops", return_value=(PlainGpuOps("float16"), [])):
         yield from engine_speed(config, work, options | {"dtype": "float16"}, profiles)
 

@@ -32,6 +32,11 @@ def allocate_as_users_do() -> None:
     os.environ.pop("XLA_PYTHON_CLIENT_PREALLOCATE", None)
 
 
+def add_xla_flag(flag: str) -> None:
+    """It must come before JAX starts."""
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flag}"
+
+
 def run_jobs(jobs: Sequence[Job], results: Path, processes: int, seconds: float, reuse_processes: bool) -> list[str]:
     """Print a line, and append it to `results`, as each job ends. Returns the jobs that did not pass in time."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
