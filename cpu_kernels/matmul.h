@@ -29,7 +29,7 @@ enum class NumberType : int32_t { kNone, kFloat32, kBfloat16, kFloat16, kInt8, k
 // Its fields are words, in the order of those in calls/products.py.
 struct Scheme {
   int32_t zeros_at, block_scales_at, block_zeros_at, codes_at;  // in bytes; the scales come first
-  int32_t code_bits;                                            // of the levels, 6 or 8, where there is a table
+  int32_t code_bits;                                            // of the levels, 5, 6 or 8, where there is a table
   int32_t center;
   int32_t group_size, block_size;  // powers of two
   NumberType scale_type, zero_type, block_type;

@@ -1,87 +1,9 @@
 // Products with the formats that a Scheme describes: codes of any width, with a scale for each group of inputs.
-#include "byte_products.h"
+#include "matmul_codes.h"
 #include "matmul_scales.h"
 
 namespace pallasite {
 namespace {
-
-constexpr int kSteps = kGroup / 4;  // a lane multiplies four inputs at a time
-
-// How many steps' products are added in 16 bits before they are widened. Any choice gives the same sums.
-enum class Widening { kEachStep, kEachTwoSteps, kEachSlot };
-
-constexpr Widening widening_for(int code_bits) {
-  if (!kSumsNibblesApart || code_bits > 6) return Widening::kEachStep;
-  return code_bits > 4 ? Widening::kEachTwoSteps : Widening::kEachSlot;
-}
-
-// ---- Codes as bytes. Each class gives one step of one group, for one side of a panel.
-
-// The planes of model/formats/decoding.py: the low bits of a group's codes, and then the high ones.
-template <int LowBits, int HighBits = 0>
-struct Planes {
-  static constexpr int kBits = LowBits + HighBits;
-  static constexpr Widening kWidening = widening_for(kBits);
-  const Ints* words;
-
-  explicit Planes(const Panel& panel) : words(reinterpret_cast<const Ints*>(panel.codes)) {}
-
-  INLINE Ints operator()(int64_t group, int step, int side) const {
-    const Ints* own = words + group * kBits * 2 + side;
-    const Ints low = field<LowBits, 0>(own, step);
-    if constexpr (HighBits) return low | field<HighBits, LowBits>(own + LowBits * 2, step);
-    return low;
-  }
-
-  template <int Bits, int Place>
-  static INLINE Ints field(const Ints* plane, int step) {
-    const Ints word = read<Ints>(plane + step % Bits * 2);
-    const int shift = step / Bits * Bits - Place;
-    return (shift >= 0 ? word >> shift : word << -shift) & ((1 << Bits) - 1) * 0x01010101 << Place;
-  }
-};
-
-struct SignedBytes {
-  static constexpr Widening kWidening = Widening::kEachStep;
-  const Ints* words;
-
-  explicit SignedBytes(const Panel& panel) : words(reinterpret_cast<const Ints*>(panel.codes)) {}
-  INLINE Ints operator()(int64_t group, int step, int side) const {
-    return prepare_i8(read<Ints>(words + (group * kSteps + step) * 2 + side));
-  }
-};
-
-// A table's levels are signed bytes, or lie within so few bits once their center is added.
-template <int Bits>
-struct IntegerLevels {
-  static constexpr Widening kWidening = widening_for(Bits);
-  Planes<4> codes;
-  Ints table;
-
-  explicit IntegerLevels(const Panel& panel) : codes(panel) {
-    int8_t levels[sizeof(Ints)];
-    for (size_t at = 0; at < sizeof levels; at++) levels[at] = panel.levels[at % 16] + panel.scheme->center;
-    table = Bits == 8 ? prepare_i8(read<Ints>(levels)) : read<Ints>(levels);
-  }
-  INLINE Ints operator()(int64_t group, int step, int side) const {
-    return look_up_bytes(table, codes(group, step, side));
-  }
-};
-
-// A stretch's codes, unpacked once for many rows.
-struct Unpacked {
-  Ints words[Stretch::kMostGroups][kSteps][2];
-
-  template <class Codes>
-  NOINLINE void fill(const Codes codes, int64_t first, int groups) {
-    for (int group = 0; group < groups; group++) {
-      Ints own[kSteps][2];
-      UNROLLED_FOR (int at = 0; at < 2 * kSteps; at++) own[at / 2][at % 2] = codes(first + group, at / 2, at % 2);
-      UNROLLED_FOR (int at = 0; at < 2 * kSteps; at++) words[group][at / 2][at % 2] = own[at / 2][at % 2];
-    }
-  }
-  INLINE Ints operator()(int64_t group, int step, int side) const { return words[group][step][side]; }
-};
 
 // ---- Integer products. Inputs are rounded to bytes, with a scale for each group of each row.
 
@@ -102,7 +24,8 @@ struct RoundedInputs {
       largest = larger(largest, larger(magnitude_bits(inputs), magnitude_bits(for_bytes ? reach_i8(inputs) : inputs)));
     }
     const float full_scale = largest_of_bits(largest) / 127, inverse = full_scale > 0 ? 1 / full_scale : 0;
-    write(&scale, read<int32_t>(&full_scale) & ~3);  // two bits shorter, so that its product with kRounder is exact
+    scale = full_scale * scheme.step;
+    write(&scale, read<int32_t>(&scale) & ~3);  // two bits shorter, so that its product with kRounder is exact
     minus_scaled_rounder = -kRounder * scale;
     for (int slot = 0; slot < Slots; slot++) {
       Ints sums{};
@@ -123,38 +46,68 @@ struct RoundedInputs {
   }
 };
 
+// Without VNNI, x86 adds so many steps' products in 16 bits before it widens them. Fewer give the same sums.
+constexpr int steps_in_16_bits(int code_bits) { return kSumsNibblesApart && code_bits <= 6 ? 128 >> code_bits : 1; }
+
 // Every row takes the same steps in the same order, however many rows there are.
-template <int Slots, bool HasOffsets, Widening When>
+template <int Slots, bool HasOffsets, int StepsInRun>
 struct Products {
   using Inputs = RoundedInputs<Slots>;
-  static constexpr bool kNarrow = When == Widening::kEachSlot;
-  static constexpr int kStepsAtOnce = When == Widening::kEachTwoSteps ? 2 : 1;
 
-  static INLINE Ints add_steps(Ints dot, const Ints (&w)[kStepsAtOnce], const Ints (&x)[kStepsAtOnce]) {
-    if constexpr (kStepsAtOnce == 2)
-      return in_register(dot + finish_dot_u4(add_dot_u4(add_dot_u4(Ints{}, w[0], x[0]), w[1], x[1])));
-    return kNarrow ? add_dot_u4(dot, w[0], x[0]) : add_dot_i8(dot, w[0], x[0]);
+  // A short run's weights fit in registers, and each row finishes it in turn.
+  template <int Rows, class Codes>
+  static INLINE void add_short_run(const Codes& codes, int64_t group, int first, const Inputs* x,
+                                   Ints (&dots)[Rows][2]) {
+    Ints sides[2][StepsInRun], inputs[StepsInRun];
+    UNROLLED_FOR (int at = 0; at < StepsInRun; at++) {
+      UNROLLED_FOR (int side = 0; side < 2; side++) sides[side][at] = in_register(codes(group, first + at, side));
+    }
+    UNROLLED_FOR (int row = 0; row < Rows; row++) {
+      UNROLLED_FOR (int at = 0; at < StepsInRun; at++) inputs[at] = splat(x[row].words[first + at]);
+      UNROLLED_FOR (int side = 0; side < 2; side++) {
+        Ints& dot = dots[row][side];
+        if constexpr (StepsInRun == 1) {
+          dot = add_dot_i8(dot, sides[side][0], inputs[0]);
+        } else {
+          const Ints narrow = add_dot_u4(add_dot_u4(Ints{}, sides[side][0], inputs[0]), sides[side][1], inputs[1]);
+          dot = in_register(dot + finish_dot_u4(narrow));
+        }
+      }
+    }
+  }
+
+  // In a longer one, the registers hold every row's 16-bit sums.
+  template <int Rows, class Codes>
+  static INLINE void add_long_run(const Codes& codes, int64_t group, int first, const Inputs* x,
+                                  Ints (&dots)[Rows][2]) {
+    Ints narrow[Rows][2] = {};
+    UNROLLED_FOR (int step = first; step < first + StepsInRun; step++) {
+      const Ints sides[2] = {in_register(codes(group, step, 0)), in_register(codes(group, step, 1))};
+      UNROLLED_FOR (int row = 0; row < Rows; row++) {
+        const Ints inputs = splat(x[row].words[step]);
+        UNROLLED_FOR (int side = 0; side < 2; side++)
+          narrow[row][side] = add_dot_u4(narrow[row][side], sides[side], inputs);
+      }
+    }
+    UNROLLED_FOR (int at = 0; at < 2 * Rows; at++) dots[at / 2][at % 2] += finish_dot_u4(narrow[at / 2][at % 2]);
   }
 
   template <int Rows, class Codes>
   static INLINE void add_slot(const Codes& codes, int64_t group, int slot, const Floats* scales, const Floats* offsets,
                               const Inputs* x, Floats (&sums)[Rows][2]) {
+    constexpr bool kHasLongRuns = StepsInRun > 2;
     Ints dots[Rows][2];
     UNROLLED_FOR (int row = 0; row < Rows; row++)
-      dots[row][0] = dots[row][1] = kNarrow ? Ints{} : splat(x[row].starts[slot]);
-    UNROLLED_FOR (int step = slot * kSteps / Slots; step < (slot + 1) * kSteps / Slots; step += kStepsAtOnce) {
-      Ints sides[2][kStepsAtOnce], inputs[kStepsAtOnce];
-      UNROLLED_FOR (int at = 0; at < kStepsAtOnce; at++) {
-        UNROLLED_FOR (int side = 0; side < 2; side++) sides[side][at] = in_register(codes(group, step + at, side));
-      }
-      UNROLLED_FOR (int row = 0; row < Rows; row++) {
-        UNROLLED_FOR (int at = 0; at < kStepsAtOnce; at++) inputs[at] = splat(x[row].words[step + at]);
-        UNROLLED_FOR (int side = 0; side < 2; side++) dots[row][side] = add_steps(dots[row][side], sides[side], inputs);
-      }
+      dots[row][0] = dots[row][1] = kHasLongRuns ? Ints{} : splat(x[row].starts[slot]);
+    UNROLLED_FOR (int step = slot * kSteps / Slots; step < (slot + 1) * kSteps / Slots; step += StepsInRun) {
+      if constexpr (kHasLongRuns)
+        add_long_run(codes, group, step, x, dots);
+      else
+        add_short_run(codes, group, step, x, dots);
     }
     UNROLLED_FOR (int row = 0; row < Rows; row++) {
       UNROLLED_FOR (int side = 0; side < 2; side++) {
-        const Ints dot = kNarrow ? finish_dot_u4(dots[row][side]) + x[row].starts[slot] : dots[row][side];
+        const Ints dot = kHasLongRuns ? dots[row][side] + x[row].starts[slot] : dots[row][side];
         sums[row][side] = fma(x[row].scaled(dot), scales[side], sums[row][side]);
         if (HasOffsets) sums[row][side] = fma(splat(x[row].minus_sums[slot]), offsets[side], sums[row][side]);
       }
@@ -171,9 +124,9 @@ struct Products {
     Prefetcher prefetcher = shared;
     for (int group = 0; group < groups; group++, x += stride) {
       // Narrow codes have no instructions to spare, even for one row.
-      prefetcher.advance<When == Widening::kEachStep ? Rows : kTileRows>(bytes_per_group);
+      prefetcher.advance<StepsInRun == 1 ? Rows : kTileRows>(bytes_per_group);
       UNROLLED_FOR (int slot = 0; slot < Slots; slot++) {
-        const int at = group * Slots + slot;
+        const int at = Slots > 1 ? group * Slots + slot : stretch.place_of(group * kGroup);
         add_slot<Rows>(codes, first + group, slot, stretch.scales[at], stretch.offsets[at], x, sums);
       }
     }
@@ -181,8 +134,8 @@ struct Products {
     UNROLLED_FOR (int at = 0; at < 2 * Rows; at++) write(out + at * kLanes, sums[at / 2][at % 2]);
   }
 
-  NOINLINE static void add_rows(const Unpacked& codes, int groups, const Stretch& stretch, const Inputs* x, int rows,
-                                Prefetcher& prefetcher, float* sums) {
+  NOINLINE static void add_rows(const UnpackedCodes& codes, int groups, const Stretch& stretch, const Inputs* x,
+                                int rows, Prefetcher& prefetcher, float* sums) {
     const int passes = divide_up(rows, kScaledRows), rows_in_pass = divide_up(rows, passes);
     const uintptr_t bytes_per_group = prefetcher.step_of(passes);
     for (int row = 0; row < rows; row += rows_in_pass) {
@@ -197,18 +150,18 @@ struct Products {
 template <class Codes, int Slots, bool HasOffsets>
 struct IntegerKernel : PanelKernel {
   using Group = RoundedInputs<Slots>;
-  using Sums = Products<Slots, HasOffsets, Codes::kWidening>;
+  using Sums = Products<Slots, HasOffsets, std::min(steps_in_16_bits(Codes::kBits), kSteps / Slots)>;
   static constexpr int kRows = 16 * kScaledRows;
 
   static void multiply(const Group* x, int rows, int64_t groups, Panel panel, Prefetcher& prefetcher, float* sums) {
     std::fill_n(sums, rows * kPanel, 0.f);
     const Codes codes(panel);
-    const int most = Stretch::groups_in(*panel.scheme);
-    Stretch stretch;
-    Unpacked unpacked;
+    const int most = rows == 1 ? Stretch::most_groups(*panel.scheme) : UnpackedCodes::kMostGroups;
+    Stretch stretch(*panel.scheme);
+    UnpackedCodes unpacked;
     for (int64_t first = 0; first < groups; first += most, x += most * rows) {
       const int count = std::min<int64_t>(most, groups - first);
-      stretch.read(panel, first * kGroup, count * Slots, kGroup / Slots);
+      stretch.read(panel, first * kGroup, count * kGroup);
       if (rows == 1) {  // it uses each weight as soon as that is unpacked
         Sums::template add_stretch<1>(codes, first, count, stretch, x, 1, prefetcher, prefetcher.step_of(1), sums);
       } else {
@@ -233,20 +186,21 @@ Matmul for_scales(const Scheme& scheme) {
 
 Matmul integer_matmul(WeightFormat format, const Scheme& scheme) {
   if (format == WeightFormat::kScaledIntegerLevels) {
-    return scheme.code_bits == 8 ? for_group_size<IntegerLevels<8>, false>(scheme)
-                                 : for_group_size<IntegerLevels<6>, false>(scheme);
+    if (scheme.code_bits == 5) return for_group_size<IntegerLevels<5>, false>(scheme);
+    if (scheme.code_bits == 6) return for_group_size<IntegerLevels<6>, false>(scheme);
+    return for_group_size<IntegerLevels<8>, false>(scheme);
   }
   switch (scheme.code_bits) {
     case 2:
-      return for_scales<Planes<2>>(scheme);
+      return for_scales<Fields<2>>(scheme);
     case 3:
-      return for_scales<Planes<2, 1>>(scheme);
+      return for_scales<Fields<3>>(scheme);
     case 4:
-      return for_scales<Planes<4>>(scheme);
+      return for_scales<Fields<4>>(scheme);
     case 5:
-      return for_scales<Planes<4, 1>>(scheme);
+      return for_scales<Fields<5>>(scheme);
     case 6:
-      return for_scales<Planes<4, 2>>(scheme);
+      return for_scales<Fields<6>>(scheme);
     default:
       return for_scales<SignedBytes>(scheme);
   }
@@ -266,18 +220,18 @@ struct FloatLevelsKernel : PanelKernel {
   template <int Rows>
   NOINLINE static void multiply_rows(const Group* x, int64_t groups, Panel panel, Prefetcher& prefetcher, float* sums) {
     Tile<Rows> tile;
-    Stretch stretch;
-    const int most = Stretch::groups_in(*panel.scheme);
+    Stretch stretch(*panel.scheme);
+    const int most = Stretch::most_groups(*panel.scheme);
     for (int64_t first = 0; first < groups; first += most) {
       const int count = std::min<int64_t>(most, groups - first);
-      stretch.read(panel, first * kGroup, count, kGroup);
-      for (int slot = 0; slot < count; slot++, x += Rows) {
+      stretch.read(panel, first * kGroup, count * kGroup);
+      for (int group = 0; group < count; group++, x += Rows) {
         prefetcher.advance();
-        const Floats left = stretch.scales[slot][0], right = stretch.scales[slot][1];
+        const auto [left, right] = stretch.scales[stretch.place_of(group * kGroup)];
         for (int quad = 0; quad < kGroup; quad += 4) {
           UNROLLED_FOR (int input = quad; input < quad + 4; input++) {
-            tile.add(x->values + input, kGroup, level_of(panel, first + slot, input, 0) * left,
-                     level_of(panel, first + slot, input, 1) * right);
+            tile.add(x->values + input, kGroup, level_of(panel, first + group, input, 0) * left,
+                     level_of(panel, first + group, input, 1) * right);
           }
         }
       }

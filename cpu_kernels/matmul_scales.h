@@ -34,45 +34,51 @@ INLINE void with_numbers(NumberType type, const void* numbers, const Body& body)
   }
 }
 
-// For a stretch of inputs within one block: a weight is its slot's scale times its level, less its slot's offset.
-// A slot is a group of kGroup inputs, or half of one.
+// The scales and offsets of a stretch of a panel's inputs: a weight is its scale times its level, less its offset.
 class Stretch {
  public:
-  static constexpr int kMostGroups = 8;
-  static int groups_in(const Scheme& scheme) { return std::min(kMostGroups, scheme.block_size / kGroup); }
+  static constexpr int kMostScales = 32;
+  static int most_groups(const Scheme& scheme) { return kMostScales * scheme.group_size / kGroup; }  // of kGroup inputs
 
-  Floats scales[2 * kMostGroups][2], offsets[2 * kMostGroups][2];
+  Floats scales[kMostScales][2], offsets[kMostScales][2];  // by group of the Scheme, and by side
 
-  NOINLINE void read(const Panel& panel, int64_t first_input, int slots, int slot_inputs) {
-    // The lambdas hold copies, or each value would be read again after every store.
-    const Scheme scheme = *panel.scheme;
-    const int group_shift = __builtin_ctz(scheme.group_size);
-    const int64_t block = first_input >> __builtin_ctz(scheme.block_size);
+  explicit Stretch(const Scheme& scheme) : shift_(__builtin_ctz(scheme.group_size)) {}
 
-    const auto expand = [=](NumberType type, const void* by_group, const char* by_block, float step, Floats(*to)[2]) {
-      Floats factors[2] = {splat(step), splat(step)};
-      with_numbers(scheme.block_type, by_block, [&](auto numbers, float) {
-        for (int side = 0; side < 2; side++) factors[side] *= load(numbers + block * kPanel + side * kLanes);
-      });
-      with_numbers(type, by_group, [=](auto numbers, float unit) {
-        const Floats left = factors[0] * unit, right = factors[1] * unit;
-        const auto fill = [=](int slot, int64_t group) {
-          to[slot][0] = load(numbers + group * kPanel) * left;
-          to[slot][1] = load(numbers + group * kPanel + kLanes) * right;
-        };
-        if (scheme.group_size == slot_inputs) {  // as in most GGUF types
-          TWICE_UNROLLED_FOR (int slot = 0; slot < slots; slot++) fill(slot, (first_input >> group_shift) + slot);
-        } else {
-          for (int slot = 0; slot < slots; slot++) fill(slot, (first_input + slot * slot_inputs) >> group_shift);
+  // Where the scale and the offset are of the stretch's input with this number.
+  INLINE int place_of(int input) const { return input >> shift_; }
+
+  // `first_input` begins a group of the Scheme.
+  NOINLINE void read(const Panel& panel, int64_t first_input, int inputs) {
+    const Scheme& scheme = *panel.scheme;
+    const int64_t first = first_input >> shift_, end = first + place_of(inputs - 1) + 1;
+    expand(scheme, scheme.scale_type, panel.scales, panel.scales + scheme.block_scales_at, first, end, scales);
+    if (scheme.zero_type == NumberType::kNone) return;
+    expand(scheme, scheme.zero_type, panel.zeros, panel.scales + scheme.block_zeros_at, first, end, offsets);
+    if (scheme.zeros_are_minimums) return;
+    for (int at = 0; at < end - first; at++) offsets[at][0] *= scales[at][0], offsets[at][1] *= scales[at][1];
+  }
+
+ private:
+  static INLINE void expand(const Scheme& scheme, NumberType type, const void* by_group, const char* by_block,
+                            int64_t first, int64_t end, Floats (*to)[2]) {
+    with_numbers(type, by_group, [&](auto numbers, float unit) INLINE_LAMBDA {
+      const auto fill = [&](int64_t from, int64_t until, Floats left, Floats right) INLINE_LAMBDA {
+        TWICE_UNROLLED_FOR (auto at = numbers + from * kPanel; at < numbers + until * kPanel; at += kPanel, to++)
+          (*to)[0] = load(at) * left, (*to)[1] = load(at + kLanes) * right;
+      };
+      if (scheme.block_type == NumberType::kNone) return fill(first, end, splat(unit), splat(unit));
+
+      const int shift = __builtin_ctz(scheme.block_size) - __builtin_ctz(scheme.group_size);
+      with_numbers(scheme.block_type, by_block, [&](auto factors, float) INLINE_LAMBDA {
+        for (int64_t block = first >> shift; block << shift < end; block++) {
+          fill(std::max(first, block << shift), std::min(end, (block + 1) << shift),
+               load(factors + block * kPanel) * unit, load(factors + block * kPanel + kLanes) * unit);
         }
       });
-    };
-    expand(scheme.scale_type, panel.scales, panel.scales + scheme.block_scales_at, scheme.step, scales);
-    if (scheme.zero_type == NumberType::kNone) return;
-    expand(scheme.zero_type, panel.zeros, panel.scales + scheme.block_zeros_at, 1.f, offsets);
-    if (scheme.zeros_are_minimums) return;
-    for (int slot = 0; slot < slots; slot++) offsets[slot][0] *= scales[slot][0], offsets[slot][1] *= scales[slot][1];
+    });
   }
+
+  int shift_;
 };
 
 }  // namespace pallasite

@@ -102,6 +102,13 @@ class Layout:
 
         return {name: array(name, part) for name, part in self.parts.items()}
 
+    def words(
+        self, panels: UInt8[np.ndarray, "*experts panels bytes"], name: str
+    ) -> Shaped[np.ndarray, "*experts panels words width"]:
+        """A view of one part."""
+        words = panels[..., self._spans[name]].view(f"u{self.parts[name].word}")
+        return words.reshape(*panels.shape[:-1], -1, self.width)
+
     @property
     def _spans(self) -> dict[str, slice]:
         sizes = [part.size * self.width for part in self.parts.values()]
@@ -110,8 +117,7 @@ class Layout:
         return {name: slice(start, start + size) for name, start, size in zip(self.parts, starts, sizes, strict=True)}
 
     def _by_output(self, panels: np.ndarray, name: str) -> Shaped[np.ndarray, "*experts panels width words"]:
-        words = panels[..., self._spans[name]].view(f"u{self.parts[name].word}")
-        return words.reshape(*panels.shape[:-1], -1, self.width).swapaxes(-1, -2)
+        return self.words(panels, name).swapaxes(-1, -2)
 
 
 def _copy_panels(

@@ -57,6 +57,27 @@ def test_products_are_right_and_the_same_bits_in_any_batch(format):
         jax.tree.map(np.testing.assert_array_equal, ops.unpack(packed), matrix)
 
 
+@pytest.mark.parametrize(
+    "format", ["int4_g128_float16_zeros", "int4_g16_bfloat16", "nf4", "nvfp4", "q2_k", "q3_k", "q5_k", "q6_k"]
+)
+def test_long_rows_take_their_scales_in_several_stretches(format):
+    matrix, x = random_matrix((33, 8448), format_named(format)), exact_in_bytes(3, 8448)
+    expected = x.astype(float) @ weights_of(matrix).T
+    for name, ops in BUILDS.items():
+        packed = ops.pack(matrix)
+        one, three = (np.asarray(ops.linear(x, packed, RowBatch.of(count))) for count in (1, 3))
+        np.testing.assert_allclose(three, expected, atol=2e-5, err_msg=name)
+        np.testing.assert_array_equal(one[0], three[0], err_msg=name)
+
+
+@pytest.mark.parametrize("format", ["q3_k", "q5_k", "q6_k"])
+def test_codes_in_two_planes_are_looked_up_from_their_fields(format):
+    matrix, ids = random_matrix((70, 512), format_named(format)), np.int32([69, 0, 33])
+    for name, ops in ONE_OF_EACH_WIDTH.items():
+        rows = jax.jit(ops.lookup)(ops.pack(matrix), ids)
+        np.testing.assert_array_equal(rows, weights_of(matrix)[ids], err_msg=name)
+
+
 @pytest.mark.parametrize("name", BUILDS)
 def test_a_wide_nf4_matrix_is_multiplied_in_bytes_where_that_is_allowed(name):
     ops, matrix, x = allowed_to_round(name), random_matrix((530, 200), NF4), exact_in_bytes(70, 200)
@@ -76,10 +97,13 @@ def test_wide_fp8_in_blocks_gets_inputs_in_bfloat16_on_vectors(name, format):
     np.testing.assert_allclose(product_in_any_batch(allowed_to_round(name), x, matrix), expected, atol=2e-5)
 
 
-@pytest.mark.parametrize("name", ["q8_0", "q6_k", "q5_0", "q4_0", "iq4_nl", "iq3_xxs"])
+@pytest.mark.parametrize(
+    "name", ["q8_0", "q6_k", "q5_0", "q5_k", "q4_0", "iq4_nl", "iq3_xxs", "iq3_s", "mxfp4", "nvfp4"]
+)
 def test_the_largest_products_do_not_saturate_and_nan_is_not_lost(name):
-    matrix = random_matrix((2, 256), format_named(name))
+    matrix = random_matrix((3, 256), format_named(name))
     matrix.codes[0], matrix.codes[1] = np.iinfo(matrix.codes.dtype).min, np.iinfo(matrix.codes.dtype).max
+    matrix.codes[2] = 0x77  # the largest level of a float code, whose top bit is its sign
     x = np.float32([[1], [-1], [np.nan]]).repeat(256, 1)
     for ops in BUILDS.values():
         y = ops.linear(x, ops.pack(matrix), RowBatch.of(3))

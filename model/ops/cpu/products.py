@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, Shaped, UInt8
 
-from pallasite.cpu_kernels import panels
+from pallasite.cpu_kernels import fields, panels
 from pallasite.cpu_kernels.builds import FIXED_POINT_BUILDS
 from pallasite.cpu_kernels.calls import bfloat16_matrix, rowwise
 from pallasite.cpu_kernels.calls import products as kernels
@@ -41,6 +41,8 @@ def pack(library: Library, matrix: Matrix, arena: panels.Arena) -> PackedMatrix:
         if "suits_fixed_point" in layout.parts:
             arrays["suits_fixed_point"] = _suits_fixed_point(arrays["codes"], arrays["scales"])
         layout.pack(arrays, into=packed)
+        if len(matrix.format.planes) > 1:
+            fields.arrange(layout.words(packed.reshape(-1, layout.panel_bytes), "codes"), matrix.format.planes)
     return PackedMatrix(jax.device_put(packed, may_alias=True), matrix.format, matrix.shape)
 
 
@@ -50,7 +52,7 @@ def unpack(library: Library, matrix: PackedMatrix) -> Matrix:
     if matrix.format == BFLOAT16:
         return Matrix.of(bfloat16_matrix.unpack(library, np.ascontiguousarray(matrix.packed), matrix.shape))
     arrays = _panel_layout(library, matrix).unpack(np.asarray(matrix.packed), outputs=matrix.shape[-2])
-    return _without_padding(arrays, matrix)
+    return _plain_matrix(arrays, matrix)
 
 
 def packed_bytes(library: Library, matrix: Matrix) -> int:
@@ -69,7 +71,7 @@ def lookup(library: Library, matrix: PackedMatrix, ids: Int[Array, "tokens"]) ->
     if matrix.format == BFLOAT16:
         return bfloat16_matrix.rows(library, matrix.packed, matrix.shape, ids)
     arrays = _panel_layout(library, matrix).rows(matrix.packed, ids)
-    return _without_padding(arrays, matrix).dequantize(jnp.float32)
+    return _plain_matrix(arrays, matrix).dequantize(jnp.float32)
 
 
 def linear(
@@ -152,8 +154,9 @@ def _kernel_format(library: Library, matrix: PackedMatrix) -> kernels.KernelForm
 
 
 def _bits_and_center(levels: tuple[float, ...]) -> tuple[int, int]:
-    """Without VNNI, x86 multiplies six bits faster than eight."""
-    return (6, 32) if max(map(abs, levels)) < 32 else (8, 0)
+    """Without VNNI, x86 multiplies fewer bits faster."""
+    largest = max(map(abs, levels))
+    return next(((bits, 2 ** (bits - 1)) for bits in (5, 6) if largest < 2 ** (bits - 1)), (8, 0))
 
 
 def _may_round(library: Library, matrix: AnyMatrix) -> bool:
@@ -193,8 +196,10 @@ def _panel_layout(library: Library, matrix: AnyMatrix) -> panels.Layout:
     return panels.Layout(parts, library.panel_width)
 
 
-def _without_padding(arrays: dict[str, Any], matrix: PackedMatrix) -> Matrix:
+def _plain_matrix(arrays: dict[str, Any], matrix: PackedMatrix) -> Matrix:
     """The plain matrix of some or all of the rows that were read out of `matrix`'s panels."""
     inputs = matrix.shape[-1]
     plain = {name: arrays[name][..., : row.length] for name, row in matrix.format.row_arrays(inputs).items()}
+    if len(matrix.format.planes) > 1:
+        plain["codes"] = fields.restored(plain["codes"], matrix.format.planes)
     return Matrix.from_arrays(plain, matrix.format, inputs)
