@@ -43,18 +43,17 @@ def decoding(
     engine, params = engine_of(llm), SamplingParams(**{"temperature": 0, "ignore_eos": True} | settings)
     params.max_tokens = steps + count + 16
     requests = [engine.make_request(prompt, params) for prompt in prompts_of(count, context) + prompts_of(waiting, 8)]
-    driver = Driver(engine)
-    driver.add(requests, streamed)
-    while requests[count - 1].num_generated_tokens < 3:
-        driver.step()
-    # A lone sequence's results are collected a few at a time, so its clock is that of the tokens themselves.
-    last = requests[count - 1].completions[0]
-    start = last.last_token_time, time.thread_time()
-    for _ in range(steps):
-        driver.step()
-    seconds = np.subtract((last.last_token_time, time.thread_time()), start) / steps
-    driver.abort_all()
-    driver.step()
+    with Driver(engine) as driver:
+        driver.add(requests, streamed)
+        while requests[count - 1].num_generated_tokens < 3:
+            driver.step()
+        # A lone sequence's results are collected a few at a time, so its clock is that of the tokens themselves.
+        last = requests[count - 1].completions[0]
+        start = last.last_token_time, time.thread_time()
+        for _ in range(steps):
+            driver.step()
+        seconds = np.subtract((last.last_token_time, time.thread_time()), start) / steps
+    driver.step()  # gives the pages back
     return seconds
 
 

@@ -7,6 +7,7 @@ import time
 import jax
 import jax.numpy as jnp
 
+from pallasite.cpu_kernels.library import runnable_instruction_sets
 from pallasite.model.formats.catalog import format_named
 from pallasite.model.ops.batch import RowBatch
 from pallasite.model.ops.checks.products import random_matrix
@@ -60,8 +61,9 @@ def figures(ops, name, stream, bytes_streamed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("formats", nargs="*", default=FORMATS.split())
+    parser.add_argument("--kernels", choices=runnable_instruction_sets(), help="a build other than the fastest")
     args = parser.parse_args()
-    ops, stream = ops_on(fastest_build()[0], may_round_inputs=True), cpu_stream()
+    ops, stream = ops_on(args.kernels or fastest_build()[0], may_round_inputs=True), cpu_stream()
     print("| Format | Share of the bandwidth | One row | 16 rows | 512 rows |\n|---|---|---|---|---|")
     for name in args.formats:
         share, rates = figures(ops, name, *stream)

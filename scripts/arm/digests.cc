@@ -111,7 +111,8 @@ int main() {
   set_thread_count(2);
   for (int format = 0; format <= int(WeightFormat::kScaledFloatLevels); format++)
     check_product(WeightFormat(format), 8, 32);
-  check_product(WeightFormat::kScaledIntegerLevels, 6, 16);
+  for (int bits : {5, 6}) check_product(WeightFormat::kScaledIntegerLevels, bits, 16);
+  check_product(WeightFormat::kScaledFloatLevels, 4, 64);
   for (int bits = 2; bits <= 6; bits++) {
     for (int group_size : {16, 32}) check_product(WeightFormat::kScaledIntegers, bits, group_size);
   }
