@@ -124,7 +124,7 @@ struct Products {
     Prefetcher prefetcher = shared;
     for (int group = 0; group < groups; group++, x += stride) {
       // Narrow codes have no instructions to spare, even for one row.
-      prefetcher.advance<StepsInRun == 1 ? Rows : kTileRows>(bytes_per_group);
+      prefetcher.advance<StepsInRun == 1 ? Rows : kTileRows, /*KeepsScales=*/true>(bytes_per_group);
       UNROLLED_FOR (int slot = 0; slot < Slots; slot++) {
         const int at = Slots > 1 ? group * Slots + slot : stretch.place_of(group * kGroup);
         add_slot<Rows>(codes, first + group, slot, stretch.scales[at], stretch.offsets[at], x, sums);
@@ -155,8 +155,10 @@ struct IntegerKernel : PanelKernel {
 
   static void multiply(const Group* x, int rows, int64_t groups, Panel panel, Prefetcher& prefetcher, float* sums) {
     std::fill_n(sums, rows * kPanel, 0.f);
+    prefetcher.keep_scales(panel.end, panel.codes - panel.scales);  // the next panel's
     const Codes codes(panel);
     const int most = rows == 1 ? Stretch::most_groups(*panel.scheme) : UnpackedCodes::kMostGroups;
+    static_assert(UnpackedCodes::kMostGroups * Slots <= Stretch::kMostScales);
     Stretch stretch(*panel.scheme);
     UnpackedCodes unpacked;
     for (int64_t first = 0; first < groups; first += most, x += most * rows) {

@@ -37,7 +37,7 @@ INLINE void with_numbers(NumberType type, const void* numbers, const Body& body)
 // The scales and offsets of a stretch of a panel's inputs: a weight is its scale times its level, less its offset.
 class Stretch {
  public:
-  static constexpr int kMostScales = 32;
+  static constexpr int kMostScales = 16;  // memory rests while they are read, so more would cost a Zen 5 time
   static int most_groups(const Scheme& scheme) { return kMostScales * scheme.group_size / kGroup; }  // of kGroup inputs
 
   Floats scales[kMostScales][2], offsets[kMostScales][2];  // by group of the Scheme, and by side

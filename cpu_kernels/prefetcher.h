@@ -24,19 +24,23 @@ class Prefetcher {
   // For a kernel that goes through each group in several passes.
   uintptr_t step_of(int passes) const { return divide_up(step_, passes); }
 
+  // Scales lie before their panel's codes. Fetched as read once, the last of them would be gone by their turn.
+  void keep_scales(const char* scales, int64_t bytes) { scales_ = uintptr_t(scales), scale_bytes_ = bytes; }
+
   // A kernel for very few rows says how many, since it waits for memory and has instructions to spare.
   template <int Rows = kTileRows>
   INLINE void advance() {
     advance<Rows>(step_);
   }
 
-  template <int Rows = kTileRows>
+  template <int Rows = kTileRows, bool KeepsScales = false>
   INLINE void advance(uintptr_t step) {
     due_ = std::min(due_ + step, end_);
     constexpr uintptr_t kLines = !kPrefetchesInBursts && Rows <= 2 ? 1 : kLinesInBurst;
     if (!reads_one_stream()) return fetch_due<kStreams, kLines>();
     // Zen 5 reads single lines faster. Kept out of the larger caches, they leave the rest of a step's data there.
-    is_read_once_ ? fetch_due<1, 1, kReadOnce>() : fetch_due<1, kLines>();
+    if (!is_read_once_) return fetch_due<1, kLines>();
+    KeepsScales ? fetch_due_keeping_scales() : fetch_due<1, 1, kReadOnce>();
   }
 
  private:
@@ -61,7 +65,15 @@ class Prefetcher {
     }
   }
 
+  INLINE void fetch_due_keeping_scales() {
+    for (; next_ < due_; next_ += kCacheLine) {
+      const char* line = reinterpret_cast<const char*>(next_);
+      next_ - scales_ < scale_bytes_ ? __builtin_prefetch(line, 0, kIntoL1) : __builtin_prefetch(line, 0, kReadOnce);
+    }
+  }
+
   uintptr_t next_, due_, end_, step_;
+  uintptr_t scales_ = 0, scale_bytes_ = 0;
   bool is_read_once_;
 };
 
