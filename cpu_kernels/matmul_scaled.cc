@@ -93,8 +93,8 @@ struct Products {
   }
 
   template <int Rows, class Codes>
-  static INLINE void add_slot(const Codes& codes, int64_t group, int slot, const Floats* scales, const Floats* offsets,
-                              const Inputs* x, Floats (&sums)[Rows][2]) {
+  static INLINE void add_slot(const Codes& codes, int64_t group, int slot, const GroupScales& own, const Inputs* x,
+                              Floats (&sums)[Rows][2]) {
     constexpr bool kHasLongRuns = StepsInRun > 2;
     Ints dots[Rows][2];
     UNROLLED_FOR (int row = 0; row < Rows; row++)
@@ -108,13 +108,25 @@ struct Products {
     UNROLLED_FOR (int row = 0; row < Rows; row++) {
       UNROLLED_FOR (int side = 0; side < 2; side++) {
         const Ints dot = kHasLongRuns ? dots[row][side] + x[row].starts[slot] : dots[row][side];
-        sums[row][side] = fma(x[row].scaled(dot), scales[side], sums[row][side]);
-        if (HasOffsets) sums[row][side] = fma(splat(x[row].minus_sums[slot]), offsets[side], sums[row][side]);
+        sums[row][side] = fma(x[row].scaled(dot), own.scales[side], sums[row][side]);
+        if (HasOffsets) sums[row][side] = fma(splat(x[row].minus_sums[slot]), own.offsets[side], sums[row][side]);
       }
     }
   }
 
-  // `x` has `stride` rows for each group, and the codes of the stretch begin at the group `first`.
+  // `x` has `stride` rows for each group, and the codes that belong to `scales` begin at the group `first`.
+  template <int Rows, class Codes, class Scales>
+  static INLINE void add_groups(const Codes& codes, int64_t first, int groups, const Scales& scales, const Inputs* x,
+                                int stride, Prefetcher& prefetcher, uintptr_t bytes_per_group,
+                                Floats (&sums)[Rows][2]) {
+    NEVER_UNROLLED_FOR (int group = 0; group < groups; group++, x += stride) {
+      // Narrow codes have no instructions to spare, even for one row.
+      prefetcher.advance<StepsInRun == 1 ? Rows : kTileRows, /*KeepsScales=*/true>(bytes_per_group);
+      UNROLLED_FOR (int slot = 0; slot < Slots; slot++)
+        add_slot<Rows>(codes, first + group, slot, scales.template of<Slots>(group, slot), x, sums);
+    }
+  }
+
   template <int Rows, class Codes>
   NOINLINE static void add_stretch(const Codes& codes, int64_t first, int groups, const Stretch& stretch,
                                    const Inputs* x, int stride, Prefetcher& shared, uintptr_t bytes_per_group,
@@ -122,16 +134,22 @@ struct Products {
     Floats sums[Rows][2];
     UNROLLED_FOR (int at = 0; at < 2 * Rows; at++) sums[at / 2][at % 2] = load(out + at * kLanes);
     Prefetcher prefetcher = shared;
-    for (int group = 0; group < groups; group++, x += stride) {
-      // Narrow codes have no instructions to spare, even for one row.
-      prefetcher.advance<StepsInRun == 1 ? Rows : kTileRows, /*KeepsScales=*/true>(bytes_per_group);
-      UNROLLED_FOR (int slot = 0; slot < Slots; slot++) {
-        const int at = Slots > 1 ? group * Slots + slot : stretch.place_of(group * kGroup);
-        add_slot<Rows>(codes, first + group, slot, stretch.scales[at], stretch.offsets[at], x, sums);
-      }
-    }
+    add_groups(codes, first, groups, stretch, x, stride, prefetcher, bytes_per_group, sums);
     shared = prefetcher;
     UNROLLED_FOR (int at = 0; at < 2 * Rows; at++) write(out + at * kLanes, sums[at / 2][at % 2]);
+  }
+
+  template <class Codes>
+  NOINLINE static void multiply_row_by_blocks(const Codes codes, int64_t groups, const Panel& panel, const Inputs* x,
+                                              Prefetcher prefetcher, float* out) {
+    using Scales = BlockScales<HasOffsets>;
+    Floats sums[1][2] = {};
+    for (int64_t first = 0; first < groups; first += Scales::kGroups) {
+      const Scales scales(panel, first / Scales::kGroups);
+      const int count = std::min<int64_t>(Scales::kGroups, groups - first);
+      add_groups(codes, first, count, scales, x + first, 1, prefetcher, prefetcher.step_of(1), sums);
+    }
+    write(out, sums[0][0]), write(out + kLanes, sums[0][1]);
   }
 
   NOINLINE static void add_rows(const UnpackedCodes& codes, int groups, const Stretch& stretch, const Inputs* x,
@@ -154,9 +172,12 @@ struct IntegerKernel : PanelKernel {
   static constexpr int kRows = 16 * kScaledRows;
 
   static void multiply(const Group* x, int rows, int64_t groups, Panel panel, Prefetcher& prefetcher, float* sums) {
-    std::fill_n(sums, rows * kPanel, 0.f);
     prefetcher.keep_scales(panel.end, panel.codes - panel.scales);  // the next panel's
     const Codes codes(panel);
+    if (rows == 1 && BlockScales<HasOffsets>::suits(*panel.scheme))
+      return Sums::multiply_row_by_blocks(codes, groups, panel, x, prefetcher, sums);
+
+    std::fill_n(sums, rows * kPanel, 0.f);
     const int most = rows == 1 ? Stretch::most_groups(*panel.scheme) : UnpackedCodes::kMostGroups;
     static_assert(UnpackedCodes::kMostGroups * Slots <= Stretch::kMostScales);
     Stretch stretch(*panel.scheme);
@@ -229,7 +250,7 @@ struct FloatLevelsKernel : PanelKernel {
       stretch.read(panel, first * kGroup, count * kGroup);
       for (int group = 0; group < count; group++, x += Rows) {
         prefetcher.advance();
-        const auto [left, right] = stretch.scales[stretch.place_of(group * kGroup)];
+        const auto [left, right] = stretch.of<1>(group, 0).scales;
         for (int quad = 0; quad < kGroup; quad += 4) {
           UNROLLED_FOR (int input = quad; input < quad + 4; input++) {
             tile.add(x->values + input, kGroup, level_of(panel, first + group, input, 0) * left,

@@ -34,37 +34,49 @@ INLINE void with_numbers(NumberType type, const void* numbers, const Body& body)
   }
 }
 
-// The scales and offsets of a stretch of a panel's inputs: a weight is its scale times its level, less its offset.
+// By side. A weight is its scale times its level, less its offset.
+struct GroupScales {
+  Floats scales[2], offsets[2];
+};
+
+// The scales and offsets of a stretch of a panel's inputs, expanded once for all the rows.
 class Stretch {
  public:
   static constexpr int kMostScales = 16;  // memory rests while they are read, so more would cost a Zen 5 time
   static int most_groups(const Scheme& scheme) { return kMostScales * scheme.group_size / kGroup; }  // of kGroup inputs
 
-  Floats scales[kMostScales][2], offsets[kMostScales][2];  // by group of the Scheme, and by side
-
   explicit Stretch(const Scheme& scheme) : shift_(__builtin_ctz(scheme.group_size)) {}
 
-  // Where the scale and the offset are of the stretch's input with this number.
-  INLINE int place_of(int input) const { return input >> shift_; }
+  // A kernel's group has a slot for each of the Scheme's groups that it meets.
+  template <int Slots>
+  INLINE const GroupScales& of(int group, int slot) const {
+    return groups_[Slots > 1 ? group * Slots + slot : group * kGroup >> shift_];
+  }
 
   // `first_input` begins a group of the Scheme.
   NOINLINE void read(const Panel& panel, int64_t first_input, int inputs) {
     const Scheme& scheme = *panel.scheme;
-    const int64_t first = first_input >> shift_, end = first + place_of(inputs - 1) + 1;
-    expand(scheme, scheme.scale_type, panel.scales, panel.scales + scheme.block_scales_at, first, end, scales);
+    const int64_t first = first_input >> shift_, end = first + ((inputs - 1) >> shift_) + 1;
+    expand<&GroupScales::scales>(scheme, scheme.scale_type, panel.scales, panel.scales + scheme.block_scales_at, first,
+                                 end);
     if (scheme.zero_type == NumberType::kNone) return;
-    expand(scheme, scheme.zero_type, panel.zeros, panel.scales + scheme.block_zeros_at, first, end, offsets);
+    expand<&GroupScales::offsets>(scheme, scheme.zero_type, panel.zeros, panel.scales + scheme.block_zeros_at, first,
+                                  end);
     if (scheme.zeros_are_minimums) return;
-    for (int at = 0; at < end - first; at++) offsets[at][0] *= scales[at][0], offsets[at][1] *= scales[at][1];
+    for (GroupScales* group = groups_; group < groups_ + (end - first); group++) {
+      UNROLLED_FOR (int side = 0; side < 2; side++) group->offsets[side] *= group->scales[side];
+    }
   }
 
  private:
-  static INLINE void expand(const Scheme& scheme, NumberType type, const void* by_group, const char* by_block,
-                            int64_t first, int64_t end, Floats (*to)[2]) {
+  template <auto Part>
+  INLINE void expand(const Scheme& scheme, NumberType type, const void* by_group, const char* by_block, int64_t first,
+                     int64_t end) {
+    GroupScales* to = groups_;
     with_numbers(type, by_group, [&](auto numbers, float unit) INLINE_LAMBDA {
       const auto fill = [&](int64_t from, int64_t until, Floats left, Floats right) INLINE_LAMBDA {
         TWICE_UNROLLED_FOR (auto at = numbers + from * kPanel; at < numbers + until * kPanel; at += kPanel, to++)
-          (*to)[0] = load(at) * left, (*to)[1] = load(at + kLanes) * right;
+          (to->*Part)[0] = load(at) * left, (to->*Part)[1] = load(at + kLanes) * right;
       };
       if (scheme.block_type == NumberType::kNone) return fill(first, end, splat(unit), splat(unit));
 
@@ -78,7 +90,54 @@ class Stretch {
     });
   }
 
+  GroupScales groups_[kMostScales];
   int shift_;
+};
+
+// The same for one block of a GGUF type that has blocks, each expanded only as it is used. That spares a lone row the
+// stores and the pauses of a Stretch.
+template <bool HasMinimums>
+class BlockScales {
+ public:
+  static constexpr int kGroups = 8;  // of kGroup inputs
+
+  static bool suits(const Scheme& scheme) {
+    const bool has_blocks = scheme.block_type == NumberType::kFloat16 && scheme.block_size == kGroups * kGroup;
+    if (!has_blocks || scheme.group_size > kGroup) return false;
+    if (!HasMinimums) return scheme.scale_type == NumberType::kInt8;
+    return scheme.scale_type == NumberType::kUint8 && scheme.zero_type == NumberType::kUint8 &&
+           scheme.zeros_are_minimums;
+  }
+
+  INLINE BlockScales(const Panel& panel, int64_t block)
+      : scales_(reinterpret_cast<const Scale*>(panel.scales)), minimums_(panel.zeros), first_group_(block * kGroups) {
+    const auto factors = [&](int start, int side) {
+      return load(reinterpret_cast<const Half*>(panel.scales + start) + block * kPanel + side * kLanes);
+    };
+    UNROLLED_FOR (int side = 0; side < 2; side++) {
+      factors_.scales[side] = factors(panel.scheme->block_scales_at, side);
+      if (HasMinimums) factors_.offsets[side] = factors(panel.scheme->block_zeros_at, side);
+    }
+  }
+
+  template <int Slots>
+  INLINE GroupScales of(int group, int slot) const {
+    const int64_t at = ((first_group_ + group) * Slots + slot) * kPanel;
+    GroupScales expanded = factors_;
+    UNROLLED_FOR (int side = 0; side < 2; side++) {
+      expanded.scales[side] *= load(scales_ + at + side * kLanes);
+      if (HasMinimums) expanded.offsets[side] *= load(minimums_ + at + side * kLanes);
+    }
+    return expanded;
+  }
+
+ private:
+  using Scale = std::conditional_t<HasMinimums, uint8_t, int8_t>;
+
+  const Scale* scales_;
+  const uint8_t* minimums_;
+  int64_t first_group_;
+  GroupScales factors_ = {};
 };
 
 }  // namespace pallasite
