@@ -70,6 +70,18 @@ def gguf_file(args: argparse.Namespace, type_name: str) -> Path:
     return file
 
 
+def gguf_complaint(args: argparse.Namespace) -> str | None:
+    """Every name is checked first, since converting and timing take minutes."""
+    types = subprocess.check_output([args.llama_cpp, HERE / "quantize_gguf.py"], text=True).split()
+    for name in args.gguf:
+        if name.endswith(".gguf"):
+            if not Path(name).is_file():
+                return f"there is no file {name}"
+        elif name.upper() not in types:
+            return f"{name!r} is neither a .gguf file nor one of llama.cpp's types: {', '.join(types)}"
+    return None
+
+
 def commands_for_model(args: argparse.Namespace, format: str) -> dict[str, Command]:
     if format == "fp8":
         return {"Pallasite": pallasite(args.model, "fp8"), "In 16 bits": pallasite(args.model)}
@@ -125,10 +137,10 @@ def main() -> None:
     needs_peer = args.formats != ["fp8"]
     if not args.llama_cpp and (args.gguf or (needs_peer and not args.openvino)):
         parser.error("name a peer's Python with --llama-cpp or --openvino; --gguf needs the first")
+    if args.gguf and (complaint := gguf_complaint(args)):
+        parser.error(complaint)
     for name in args.gguf or ():
         file = Path(name) if name.endswith(".gguf") else gguf_file(args, name.upper())
-        if not file.is_file():
-            parser.error(f"there is no file {file}")
         label = f"{file.name}, {file.stat().st_size / 1e6:,.0f} MB"
         commands = {"Pallasite": pallasite(file), "llama.cpp": llama_cpp(args, file)}
         print_table(label, commands, args.rounds, with_loading=True)
