@@ -33,8 +33,29 @@ void print_digest(const char* kernel, int format, int rows, const std::vector<fl
   std::printf("%s, format %d, %d rows: %016llx\n", kernel, format, rows, (unsigned long long)digest);
 }
 
-void check_product(WeightFormat format, int code_bits, int group_size) {
-  constexpr int kInputs = 160, kOutputs = 45, kPanelBytes = 8192;
+enum class Scaling { kZeroPoints, kBlocks, kBlocksWithMinimums };  // AWQ's, and the two of GGUF's K types
+
+Scheme scheme_of(int codes_at, int code_bits, int group_size, Scaling scaling) {
+  Scheme scheme{};
+  scheme.zeros_at = 512, scheme.block_scales_at = 768, scheme.block_zeros_at = 896, scheme.codes_at = codes_at;
+  scheme.code_bits = code_bits;
+  scheme.center = code_bits < 8 ? 1 << (code_bits - 1) : 0;
+  scheme.group_size = group_size;
+  scheme.step = 1;
+  if (scaling == Scaling::kZeroPoints) {
+    scheme.block_size = 1 << 30;
+    scheme.scale_type = NumberType::kFloat16, scheme.zero_type = NumberType::kUint8;
+    return scheme;
+  }
+  scheme.block_size = 256, scheme.block_type = NumberType::kFloat16;
+  scheme.zeros_are_minimums = scaling == Scaling::kBlocksWithMinimums;
+  scheme.scale_type = scheme.zeros_are_minimums ? NumberType::kUint8 : NumberType::kInt8;
+  scheme.zero_type = scheme.zeros_are_minimums ? NumberType::kUint8 : NumberType::kNone;
+  return scheme;
+}
+
+void check_product(WeightFormat format, int code_bits, int group_size, Scaling scaling = Scaling::kZeroPoints) {
+  constexpr int kInputs = 288, kOutputs = 45, kPanelBytes = 16384;
   // Without their two highest exponent bits, bytes are finite in every float type. Integer codes may be any.
   constexpr int kCodesAt = 1024;
   const bool has_float_codes =
@@ -46,21 +67,11 @@ void check_product(WeightFormat format, int code_bits, int group_size) {
     const std::vector<char> plain = panels;
     pack_bfloat16(reinterpret_cast<const Bfloat16*>(plain.data()), kOutputs, kInputs, false, panels.data());
   }
-  const int center = code_bits < 8 ? 1 << (code_bits - 1) : 0;
-  const Scheme scheme{512,
-                      0,
-                      0,
-                      kCodesAt,
-                      code_bits,
-                      center,
-                      group_size,
-                      1 << 30,
-                      NumberType::kFloat16,
-                      NumberType::kUint8,
-                      NumberType::kNone,
-                      false,
-                      1};
-  const float levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+  const Scheme scheme = scheme_of(kCodesAt, code_bits, group_size, scaling);
+  float levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+  if (format == WeightFormat::kScaledIntegerLevels) {
+    for (float& level : levels) level = int(level) >> (8 - code_bits);  // so that it fits in those bits
+  }
   const PackedMatrix weights{format, kOutputs, kInputs, panels.data(), kPanelBytes, scheme, levels, false};
   for (int rows : {1, 3, 29}) {
     const std::vector<float> x = random_floats(rows * kInputs), bias = random_floats(kOutputs);
@@ -114,7 +125,10 @@ int main() {
   for (int bits : {5, 6}) check_product(WeightFormat::kScaledIntegerLevels, bits, 16);
   check_product(WeightFormat::kScaledFloatLevels, 4, 64);
   for (int bits = 2; bits <= 6; bits++) {
-    for (int group_size : {16, 32}) check_product(WeightFormat::kScaledIntegers, bits, group_size);
+    for (int group_size : {16, 32}) {
+      for (Scaling scaling : {Scaling::kZeroPoints, Scaling::kBlocks, Scaling::kBlocksWithMinimums})
+        check_product(WeightFormat::kScaledIntegers, bits, group_size, scaling);
+    }
   }
   for (CacheType format : {CacheType::kFloat32, CacheType::kFloat16, CacheType::kInt8, CacheType::kFp8})
     check_attention(format);
