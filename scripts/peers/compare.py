@@ -72,7 +72,10 @@ def gguf_file(args: argparse.Namespace, type_name: str) -> Path:
 
 def gguf_complaint(args: argparse.Namespace) -> str | None:
     """Every name is checked first, since converting and timing take minutes."""
-    types = subprocess.check_output([args.llama_cpp, HERE / "quantize_gguf.py"], text=True).split()
+    listing = subprocess.run([args.llama_cpp, HERE / "quantize_gguf.py"], capture_output=True, text=True)
+    if listing.returncode:
+        return f"{args.llama_cpp} cannot import llama_cpp; install llama-cpp-python there"
+    types = listing.stdout.split()
     for name in args.gguf:
         if name.endswith(".gguf"):
             if not Path(name).is_file():
