@@ -15,6 +15,7 @@
 #include "matmul_bindings.h"
 #include "quantizing_bindings.h"
 #include "recurrence_bindings.h"
+#include "routing_bindings.h"
 #include "rowwise_bindings.h"
 #include "simd.h"
 #include "threads.h"

@@ -18,6 +18,8 @@ KERNELS = (
     "activate_backward",
     "matmul",
     "grouped_matmul",
+    "top_k",
+    "sort_choices",
     "bfloat16_rows",
     "add_low_rank",
     "norm",

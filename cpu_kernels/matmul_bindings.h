@@ -45,6 +45,8 @@ ffi::Error run_grouped_matmul(Any x, Any group_sizes, Any panels, Out y, int32_t
     matmul(data<float>(x) + row * inputs, rows, weights, {data<float>(*y) + row * outputs});
     row += rows;
   }
+  // Which experts come next time is unknown, but the matrix that follows them should not be fetched before them.
+  matrix_was_read(data<char>(panels), 0, 1);
   return ffi::Error::Success();
 }
 

@@ -12,6 +12,10 @@ def floats(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
+def integers(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.int32)
+
+
 def optional(array: Array | None) -> Array | np.ndarray:
     """A handler takes an array with no elements for an argument that is absent."""
     return np.zeros(0, np.float32) if array is None else array

@@ -86,7 +86,7 @@ class Experts(nnx.Module):
         """`routed_by` is the router's input, where that is not `x`."""
         scores = self.router(ops, x if routed_by is None else routed_by, batch)
         logits, shared_logit = jnp.split(scores, [self.config.count], axis=1)
-        routes = route(self._choose(logits), batch, self.config)
+        routes = route(ops, self._choose(ops, logits, batch), batch, self.config)
         hidden = routes.biased(ops.grouped_linear(x[routes.tokens], self.up, routes.batch), self.up_bias)
         if self.config.clamp:
             hidden = self.config.clamp.inputs_for_silu(hidden)
@@ -98,11 +98,11 @@ class Experts(nnx.Module):
         shared = self.shared(ops, x, batch)
         return routed + (shared * fixed_order.sigmoid(shared_logit) if self.config.shared_gate else shared)
 
-    def _choose(self, logits: Float[Array, "tokens experts"]) -> Choices:
+    def _choose(self, ops: Ops, logits: Float[Array, "tokens experts"], batch: Batch) -> Choices:
         config = self.config
         if config.sigmoid:
-            return config.sigmoid.choose(logits, self.choice_bias, config.active, config.renormalized)
-        choices = choose_by_softmax(logits, config.active, config.renormalized)
+            return config.sigmoid.choose(ops, logits, batch, self.choice_bias, config.active, config.renormalized)
+        choices = choose_by_softmax(ops, logits, batch, config.active, config.renormalized)
         if self.share_scales is None:
             return choices
         return choices._replace(shares=choices.shares * self.share_scales[choices.experts])
@@ -141,19 +141,15 @@ class Routes(NamedTuple):
         return reduce(jnp.add, terms)
 
 
-def route(choices: Choices, batch: Batch, config: ExpertsConfig) -> Routes:
-    chosen = choices.experts
-    is_live = jnp.arange(len(chosen))[:, None] < batch.live_rows
-    experts = jnp.where(is_live, chosen, config.count).ravel()  # padding chooses an expert past the last
-    order = jnp.argsort(experts)
-    group_sizes = (experts == jnp.arange(config.count)[:, None]).sum(1)
+def route(ops: Ops, choices: Choices, batch: Batch, config: ExpertsConfig) -> Routes:
+    order, rows, group_sizes = ops.sort_choices(choices.experts, config.count, batch)
     live_rows = batch.live_rows * config.active
     tokens = order // config.active
     adapter_slots = None if batch.adapter_slots is None else batch.adapter_slots[tokens]
     return Routes(
         batch=ExpertBatch(live_rows, group_sizes, adapter_slots),
         tokens=tokens,
-        experts=experts[order],
-        rows=jnp.argsort(order).reshape(chosen.shape),
+        experts=choices.experts.ravel()[order],
+        rows=rows,
         shares=choices.shares,
     )

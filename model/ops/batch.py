@@ -54,6 +54,14 @@ class WantedRows(NamedTuple):
         return RowBatch(self.num_live[None], None if batch.adapter_slots is None else batch.adapter_slots[self.rows])
 
 
+class SortedChoices(NamedTuple):
+    """Every token's choices of experts as rows, in a stable order by expert. Those of padding come last."""
+
+    order: Int[Array, "rows"]  # which choice each row is, counted through all the tokens
+    rows: Int[Array, "tokens active"]  # where each choice went
+    group_sizes: Int[Array, "experts"]  # how many live rows each expert has
+
+
 class ExpertBatch(NamedTuple):
     """A row for each expert that each token chose, sorted by expert."""
 

@@ -9,14 +9,14 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from pallasite.cpu_kernels.calls import low_rank, recurrence, rowwise
+from pallasite.cpu_kernels.calls import low_rank, recurrence, routing, rowwise
 from pallasite.cpu_kernels.calls.buffers import allocate
 from pallasite.cpu_kernels.calls.logits import all_finite, argmax, draw
 from pallasite.cpu_kernels.library import Library
 from pallasite.cpu_kernels.panels import Arena
 from pallasite.model.formats.matrix import AnyMatrix, Matrix, PackedMatrix, as_packed, as_plain
 from pallasite.model.ops.attention_types import AttentionSpec, KVPages, KVShape, Rotation
-from pallasite.model.ops.batch import Batch, ExpertBatch, FlatBatch
+from pallasite.model.ops.batch import Batch, ExpertBatch, FlatBatch, SortedChoices
 from pallasite.model.ops.cpu import attention, latent_attention, mamba, products
 from pallasite.model.ops.draw_types import DrawSettings
 from pallasite.model.ops.latent_types import LatentInputs, LatentSpec
@@ -86,6 +86,16 @@ class CpuOps(Ops):
         self, x: Float[Array, "rows inputs"], matrices: AnyMatrix, batch: ExpertBatch
     ) -> Float[Array, "rows outputs"]:
         return products.grouped_linear(self.library, x, as_packed(matrices), batch)
+
+    # Routing
+
+    def top_k(
+        self, scores: Float[Array, "tokens *groups width"], k: int, batch: Batch
+    ) -> tuple[Float[Array, "tokens *groups k"], Int[Array, "tokens *groups k"]]:
+        return routing.top_k(self.library, scores, batch.live_rows, k)
+
+    def sort_choices(self, chosen: Int[Array, "tokens active"], num_experts: int, batch: Batch) -> SortedChoices:
+        return SortedChoices(*routing.sort_choices(self.library, chosen, batch.live_rows, num_experts))
 
     # Adapters
 

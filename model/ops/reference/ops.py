@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from pallasite.model.formats.matrix import AnyMatrix, Matrix, as_plain
 from pallasite.model.ops.attention_types import AttentionSpec, KVPages, KVShape, Rotation
-from pallasite.model.ops.batch import Batch, ExpertBatch, FlatBatch
+from pallasite.model.ops.batch import Batch, ExpertBatch, FlatBatch, SortedChoices
 from pallasite.model.ops.draw_types import DrawSettings
 from pallasite.model.ops.latent_types import LatentInputs, LatentSpec
 from pallasite.model.ops.low_rank_types import SlotTerms
@@ -24,6 +24,7 @@ from pallasite.model.ops.reference.logits import all_finite, argmax_by_blocks
 from pallasite.model.ops.reference.low_rank import low_rank_product
 from pallasite.model.ops.reference.pages import new_pages
 from pallasite.model.ops.reference.products import total
+from pallasite.model.ops.reference.routing import sort_choices
 from pallasite.model.ops.reference.rowwise import Activation
 from pallasite.model.ops.state_types import DeltaRuleSpec, DeltaRuleWeights, StateSlots
 from pallasite.sharding.collectives import TensorAxis
@@ -119,6 +120,18 @@ class Ops:
     def _product(self, x: Float[Array, "tokens inputs"], matrix: AnyMatrix) -> Float[Array, "tokens outputs"]:
         """What `linear` and `grouped_linear` are made of. Ops that stay in XLA need override only this."""
         return products.product(x, as_plain(matrix), self.dtype)
+
+    # Routing
+
+    def top_k(
+        self, scores: Float[Array, "tokens *groups width"], k: int, batch: Batch
+    ) -> tuple[Float[Array, "tokens *groups k"], Int[Array, "tokens *groups k"]]:
+        """The largest scores and their places, the largest first. Of equal ones, the earlier comes first."""
+        largest, places = jax.lax.top_k(scores, k)
+        return largest, places
+
+    def sort_choices(self, chosen: Int[Array, "tokens active"], num_experts: int, batch: Batch) -> SortedChoices:
+        return sort_choices(chosen, num_experts, batch)
 
     # Adapters
 

@@ -7,7 +7,7 @@ from pallasite.model.checkpoints.loading import Blueprint
 from pallasite.model.layers.experts import ExpertsConfig, route
 from pallasite.model.layers.routing import choose_by_softmax
 from pallasite.model.ops.batch import RowBatch
-from pallasite.model.ops.reference import Activation
+from pallasite.model.ops.reference import Activation, Ops
 from pallasite.sharding.mesh import DeviceGroup
 
 run_block = jax.jit(lambda block, ops, x, batch: block(ops, x, batch), static_argnums=1)
@@ -20,7 +20,9 @@ def padded(x, rows):
 def test_padding_goes_to_no_expert():
     logits, batch = padded(np.float32([[0, 3, 1, 2], [5, 4, 0, 0]]), rows=5)
     config = ExpertsConfig(count=4, active=2, expert_width=8, activation=Activation("silu", gated=True))
-    routes = jax.jit(route, static_argnums=2)(choose_by_softmax(logits, 2, True), batch, config)
+    routes = jax.jit(route, static_argnums=(0, 3))(
+        Ops(), choose_by_softmax(Ops(), logits, batch, 2, True), batch, config
+    )
     assert routes.batch.group_sizes.tolist() == [1, 2, 0, 1]
     assert routes.tokens[:4].tolist() == [1, 0, 1, 0]
 

@@ -7,7 +7,7 @@ from pallasite.model.layers.experts import ExpertsConfig
 from pallasite.model.layers.routing import SigmoidRouting
 from pallasite.model.ops.batch import RowBatch
 from pallasite.model.ops.choice import Types, choose_ops
-from pallasite.model.ops.reference import Activation
+from pallasite.model.ops.reference import Activation, Ops
 from pallasite.model.weights import Weights
 from pallasite.sharding.axes import Axis
 
@@ -19,14 +19,14 @@ def test_bias_and_groups_sway_the_choice_but_not_the_shares():
     scores = np.float32([[0.9, 0.1, 0.1, 0.6, 0.5, 0.2]])
     bias = np.float32([0, 0, 0, 0, 0, 0.35])
     routing = SigmoidRouting(groups=2, active_groups=1, scale=2.0)
-    choices = routing.choose(np.log(scores / (1 - scores)), bias, active=2, renormalized=True)
+    choices = routing.choose(Ops(), np.log(scores / (1 - scores)), RowBatch.of(1), bias, active=2, renormalized=True)
     assert choices.experts.tolist() == [[3, 5]]  # the best expert of all is in the worse group
     np.testing.assert_allclose(choices.shares, [[1.5, 0.5]], rtol=1e-5)
 
 
 def test_extreme_logits_have_finite_gradients():
     def shares(logits):
-        return SigmoidRouting().choose(logits, None, active=2, renormalized=True).shares[0, 0]
+        return SigmoidRouting().choose(Ops(), logits, RowBatch.of(1), None, active=2, renormalized=True).shares[0, 0]
 
     assert np.isfinite(jax.grad(shares)(np.float32([[-200, 0, 200]]))).all()
 
