@@ -10,6 +10,8 @@ namespace pallasite {
 template <class Block>
 struct BlockKernel : PanelKernel {
   static int64_t groups_in(int64_t inputs) { return divide_up(inputs, Block::kInputs); }
+  // The last block may be short. If it counted as whole, the prefetcher would fall behind in the others.
+  static float groups_of_weights(int64_t inputs, int64_t) { return float(round_up(inputs, kGroup)) / Block::kInputs; }
 
   template <class Group>
   static void prepare(const float* x, int64_t inputs, const Scheme&, Group* to, int stride) {
@@ -26,9 +28,9 @@ struct FewRowsKernel : BlockKernel<Block> {
   template <int Rows>
   NOINLINE static void multiply_rows(const Group* x, int64_t blocks, Panel panel, Prefetcher& shared, float* sums) {
     Prefetcher prefetcher = shared;
+    const uintptr_t bytes_per_group = prefetcher.step_of(Block::kInputs / kGroup);
     for (int64_t index = 0; index < blocks; index++, x += Rows) {
       const Block block(panel, blocks, index);
-      const uintptr_t bytes_per_group = prefetcher.step_of(x->octets / kOctetsInGroup);
       BlockDots<Rows> dots;
       for (int first = 0; first < x->octets; first += kOctetsInGroup) {
         prefetcher.advance<Rows>(bytes_per_group);
@@ -140,8 +142,8 @@ struct ManyRowsKernel : BlockKernel<Block> {
                                 float* sums) {
     std::fill_n(sums, rows * kPanel, 0.f);
     const int tiles = divide_up(rows, kTileRows), tile_rows = divide_up(rows, tiles);
+    const uintptr_t bytes_per_run = prefetcher.step_of((tiles + 1) * kOctetsIn<Block> / kOctetsInRun);
     for (int64_t index = 0; index < blocks; index++, x += rows) {
-      const uintptr_t bytes_per_run = prefetcher.step_of((tiles + 1) * divide_up(x->octets, kOctetsInRun));
       const Block block(panel, blocks, index);
       Unpacked weights;
       unpack(block, x->octets, prefetcher, bytes_per_run, weights);

@@ -48,6 +48,8 @@ struct PanelKernel {
   static constexpr int kBytesAtOnce = 0;  // that it reads in one go, which must have been fetched by then
 
   static int64_t groups_in(int64_t inputs) { return divide_up(inputs, kGroup); }
+  // How many groups' worth of weights a panel has. That sets the pace of the prefetcher.
+  static float groups_of_weights(int64_t /*inputs*/, int64_t groups) { return groups; }
 
   // Fills one row's groups, which lie `stride` apart.
   template <class Group>
@@ -101,10 +103,11 @@ void matmul_with(const float* x, int64_t rows, const PackedMatrix& weights, cons
   // A task is a block of tiles times a panel, or times a gate's panel and then the one that it multiplies.
   const int64_t blocks = std::min(tiles, divide_up(rows * groups * sizeof(Group), input_block_bytes()));
   const int64_t columns = panels / results.halves();
+  const float groups_of_weights = Kernel::groups_of_weights(weights.inputs, groups);
   const auto block_at = [&](int64_t number) {
     const int64_t first_tile = tiles * number / blocks, end_tile = tiles * (number + 1) / blocks;
     const int64_t passes = end_tile - first_tile + Kernel::kUnpacks;
-    return RowBlock{number * columns, first_tile, end_tile, passes, 1.f / (groups * passes)};
+    return RowBlock{number * columns, first_tile, end_tile, passes, 1 / (groups_of_weights * passes)};
   };
   const RowBlock first_block = block_at(0);  // a decoding step has no other, and its tasks are too short for divisions
   const bool is_read_once = first_block.passes == 1 && rows <= kMostRowsWaitingForMemory;
