@@ -86,4 +86,14 @@ int parts_read_together(int64_t rows, const PackedMatrix& weights, const Results
 
 void matmul(const float* x, int64_t rows, const PackedMatrix& weights, const Results& results);
 
+struct ExpertProduct {
+  const float* x;
+  int64_t rows;
+  PackedMatrix weights;
+  float* y;
+};
+
+// Does them all, and may reorder them.
+void matmul_each(ExpertProduct* first, ExpertProduct* end);
+
 }  // namespace pallasite

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstring>
+#include <vector>
 
 #include "bindings.h"
 #include "matmul.h"
@@ -37,14 +38,18 @@ ffi::Error run_matmul(Any x, Any live, Any panels, Any bias, Out y, int32_t form
 ffi::Error run_grouped_matmul(Any x, Any group_sizes, Any panels, Out y, int32_t format, Words scheme, Levels levels,
                               bool may_round_inputs) {
   const int64_t experts = size(group_sizes, 0), outputs = size(*y, 1), inputs = size(x, 1);
+  static thread_local std::vector<ExpertProduct> products;
+  products.clear();
   for (int64_t expert = 0, row = 0; expert < experts; expert++) {
-    const char* own = data<char>(panels) + panels.size_bytes() / experts * expert;
     const int64_t rows = std::clamp<int64_t>(data<int32_t>(group_sizes)[expert], 0, size(x, 0) - row);
+    if (rows == 0) continue;
+    const char* own = data<char>(panels) + panels.size_bytes() / experts * expert;
     const PackedMatrix weights{WeightFormat(format), outputs,           inputs,         own,
                                size(panels, 2),      scheme_of(scheme), levels.begin(), may_round_inputs};
-    matmul(data<float>(x) + row * inputs, rows, weights, {data<float>(*y) + row * outputs});
+    products.push_back({data<float>(x) + row * inputs, rows, weights, data<float>(*y) + row * outputs});
     row += rows;
   }
+  matmul_each(products.data(), products.data() + products.size());
   // Which experts come next time is unknown, but the matrix that follows them should not be fetched before them.
   matrix_was_read(data<char>(panels), 0, 1);
   return ffi::Error::Success();

@@ -109,10 +109,9 @@ class Pool {
     for (int id = 1; id < threads; id++) std::thread([this, id] { serve(id); }).detach();
   }
 
-  // Declines when another thread's job has the workers.
+  // Declines while any job has the workers: another thread's, or the one whose task is calling.
   bool try_run(int64_t count, RunTask run, const void* body) {
-    std::unique_lock turn(turn_, std::try_to_lock);
-    if (!turn) return false;
+    if (is_taken_.exchange(true, std::memory_order_acquire)) return false;
     const int64_t threads = stretches_.size();
     for (int64_t id = 0; id < threads; id++) {
       stretches_[id].assign({uint32_t(count * id / threads), uint32_t(count * (id + 1) / threads)});
@@ -124,6 +123,7 @@ class Pool {
     work(0);
     open_job_ = 0;
     worker_left_.wait([this] { return joined_ == 0; }, relax);
+    is_taken_.store(false, std::memory_order_release);
     return true;
   }
 
@@ -173,7 +173,7 @@ class Pool {
     return false;
   }
 
-  std::mutex turn_;
+  std::atomic<bool> is_taken_{false};
   std::vector<Stretch> stretches_;
   uint64_t jobs_ = 0;
   alignas(128) std::atomic<uint64_t> open_job_{0};

@@ -129,6 +129,20 @@ def test_each_run_of_rows_meets_its_own_expert(name, format):
     np.testing.assert_allclose(np.asarray(result)[:21], expected, atol=1e-4)
 
 
+@pytest.mark.parametrize("format", ["bfloat16", "int4"])
+@pytest.mark.parametrize("name", ONE_OF_EACH_WIDTH)
+def test_an_expert_gives_the_same_bits_on_one_thread_as_on_all(name, format):
+    """Among many, small experts each get one thread, and the busy one is shared. Alone, every expert is shared."""
+    ops, sizes = ALL_OPS[name], np.int32([1, 0, 2, 90, *[1, 3, 4] * 11])
+    packed, x = ops.pack(matrix_in(format, len(sizes), 200, 72)), normal(sizes.sum(), 72)
+    grouped = jax.jit(ops.grouped_linear)
+    together = np.asarray(grouped(x, packed, ExpertBatch.of(sizes)))
+    for expert, (size, end) in enumerate(zip(sizes, sizes.cumsum(), strict=True)):
+        only_its_own = ExpertBatch.of(sizes * (np.arange(len(sizes)) == expert))
+        alone = np.asarray(grouped(np.roll(x, size - end, axis=0), packed, only_its_own))
+        np.testing.assert_array_equal(together[end - size : end], alone[:size])
+
+
 SPREAD = normal(5, 150) * np.array([[1e-3], [1], [3], [10], [200]], np.float32)
 FUNCTIONS = {
     "silu": lambda x: x * special.expit(x),
