@@ -7,6 +7,9 @@ namespace pallasite {
 
 constexpr int32_t kNoSlot = -1;
 
+// A task reads a short piece of each token's row, and those lie too far apart for the processor to foresee.
+constexpr int kRowsAhead = 4;
+
 // Where the states of a flat batch come from and go. A slot that one sequence writes, no other reads or writes.
 struct StateBatch {
   int64_t sequences;            // the live ones

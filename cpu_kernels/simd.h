@@ -91,6 +91,9 @@ INLINE Floats load(const float* from) { return read<Floats>(from); }
 
 constexpr int kIntoL1 = 3, kIntoL2 = 2, kReadOnce = 0;  // as a prefetch's locality
 INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, kIntoL2); }
+INLINE void prefetch_floats(const float* first, int64_t count) {
+  for (int64_t at = 0; at < count; at += kCacheLine / sizeof(float)) prefetch(first + at);
+}
 
 // On AVX2 they are spread out: a Zen 3 reads a tenth more slowly if they come eight at a time.
 constexpr bool kPrefetchesInBursts = kLanes != 8;
