@@ -13,32 +13,49 @@ constexpr int kVectors = 4;  // of a head's elements at a time, so that the sums
 constexpr int kColumns = kVectors * kLanes;
 constexpr int kFetchAhead = 1024;  // floats
 
-// One token's inputs for one head.
-struct HeadInputs {
-  const float *x, *b, *c, *gate;
+// Where one token's inputs and outputs for one head are.
+struct HeadRows {
+  const float *x, *b, *c, *gate, *raw_step;
+  float* y;
+};
+
+struct HeadInputs : HeadRows {
   float step, decay, skip;
 };
 
 float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
 
-HeadInputs inputs_of(const Mamba& m, int64_t token, int64_t head, float rate) {
+HeadRows rows_of(const Mamba& m, int64_t token, int64_t head) {
   const float* convolved = m.convolved + token * m.channels();
   const float* projected = m.projected + token * (m.inner() + m.channels() + m.heads);
-  HeadInputs in;
-  in.x = convolved + head * m.head_size;
-  in.b = convolved + m.inner() + head / (m.heads / m.groups) * m.state_size;
-  in.c = in.b + m.groups * m.state_size;
-  in.gate = projected + head * m.head_size;
-  in.step =
-      std::clamp(softplus(projected[m.inner() + m.channels() + head] + m.step_bias[head]), m.least_step, m.most_step);
-  in.decay = std::exp(-rate * in.step);
-  in.skip = m.skip[head];
-  return in;
+  HeadRows rows;
+  rows.x = convolved + head * m.head_size;
+  rows.b = convolved + m.inner() + head / (m.heads / m.groups) * m.state_size;
+  rows.c = rows.b + m.groups * m.state_size;
+  rows.gate = projected + head * m.head_size;
+  rows.raw_step = projected + m.inner() + m.channels() + head;
+  rows.y = m.y + token * m.inner() + head * m.head_size;
+  return rows;
+}
+
+void prefetch_rows(const Mamba& m, const HeadRows& rows) {
+  prefetch_floats(rows.x, m.head_size);
+  prefetch_floats(rows.b, m.state_size);
+  prefetch_floats(rows.c, m.state_size);
+  prefetch_floats(rows.gate, m.head_size);
+  prefetch(rows.raw_step);
+  prefetch_floats(rows.y, m.head_size);
+}
+
+HeadInputs inputs_of(const Mamba& m, int64_t token, int64_t head, float rate) {
+  const HeadRows rows = rows_of(m, token, head);
+  const float step = std::clamp(softplus(*rows.raw_step + m.step_bias[head]), m.least_step, m.most_step);
+  return {rows, step, std::exp(-rate * step), m.skip[head]};
 }
 
 // Updates up to kColumns columns of the state, from `first` on. `from` and `to` may be the same.
 template <bool Whole>
-void update_columns(const Mamba& m, const HeadInputs& in, int64_t first, const float* from, float* to, float* y) {
+void update_columns(const Mamba& m, const HeadInputs& in, int64_t first, const float* from, float* to) {
   const int64_t head_size = m.head_size, state_size = m.state_size;
   const auto left = [&](int vector) { return Whole ? kLanes : head_size - first - vector * kLanes; };
   const float *b = in.b, *c = in.c;
@@ -61,7 +78,7 @@ void update_columns(const Mamba& m, const HeadInputs& in, int64_t first, const f
     const int64_t at = first + vector * kLanes;
     const Floats gate = load_first(in.gate + at, left(vector));
     const Floats output = fma(load_first(in.x + at, left(vector)), splat(in.skip), sums[vector]);
-    store_first(y + at, output * (gate * sigmoid(gate)), left(vector));
+    store_first(in.y + at, output * (gate * sigmoid(gate)), left(vector));
   }
 }
 
@@ -77,13 +94,14 @@ void run_head(const Mamba& m, const StateBatch& batch, int64_t sequence, int64_t
 
   const float rate = std::exp(m.log_rates[head]);
   const float* from = state_in(batch.start_slots[sequence]);
-  for (int64_t token = batch.query_starts[sequence]; token < batch.query_starts[sequence + 1]; token++) {
+  const int64_t end_token = batch.query_starts[sequence + 1];
+  for (int64_t token = batch.query_starts[sequence]; token < end_token; token++) {
+    if (token + kRowsAhead < end_token) prefetch_rows(m, rows_of(m, token + kRowsAhead, head));
     const HeadInputs in = inputs_of(m, token, head, rate);
     float* to = state_in(batch.token_slots[token]);
-    float* y = m.y + token * m.inner() + head * m.head_size;
     for (int64_t first = 0; first < m.head_size; first += kColumns) {
       const auto update = first + kColumns <= m.head_size ? update_columns<true> : update_columns<false>;
-      update(m, in, first, from, to, y);
+      update(m, in, first, from, to);
     }
     from = to;
   }
