@@ -13,6 +13,7 @@ the peak of memory above that of the imported engine.
 """
 
 import argparse
+import shutil
 import statistics
 import subprocess
 import sys
@@ -140,6 +141,9 @@ def main() -> None:
     needs_peer = args.formats != ["fp8"]
     if not args.llama_cpp and (args.gguf or (needs_peer and not args.openvino)):
         parser.error("name a peer's Python with --llama-cpp or --openvino; --gguf needs the first")
+    for python in (args.llama_cpp, args.openvino):
+        if python and not shutil.which(python):
+            parser.error(f"there is no Python at {python}; give the path of one that has the peer installed")
     if args.gguf and (complaint := gguf_complaint(args)):
         parser.error(complaint)
     for name in args.gguf or ():
