@@ -10,6 +10,7 @@ namespace {
 // Padding gets zeros, since places serve as indices.
 ffi::Error run_top_k(Any scores, Any live, Out largest, Out places) {
   const int64_t width = scores.dimensions().back(), k = places->dimensions().back();
+  if (k > width) return ffi::Error::InvalidArgument("top_k cannot choose more scores than a row has");
   const int64_t all_rows = scores.element_count() / width, rows = all_rows / size(scores, 0) * live_rows(live, scores);
   top_k(data<float>(scores), rows, width, k, data<float>(*largest), data<int32_t>(*places));
   std::fill_n(data<float>(*largest) + rows * k, (all_rows - rows) * k, 0.f);

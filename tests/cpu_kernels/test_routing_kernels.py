@@ -32,3 +32,8 @@ def test_choices_are_sorted_as_xla_sorts_them(tokens, active, experts, live):
     expected = Ops().sort_choices(chosen, experts, RowBatch.of(live))
     for ops in ONE_OF_EACH_WIDTH.values():
         jax.tree.map(np.testing.assert_array_equal, ops.sort_choices(chosen, experts, RowBatch.of(live)), expected)
+
+
+def test_top_k_refuses_more_than_a_row_has():
+    with pytest.raises(jax.errors.JaxRuntimeError, match="more scores than a row has"):
+        jax.block_until_ready(ONE_OF_EACH_WIDTH["portable"].top_k(np.float32([[1, 2]]), 3, RowBatch.of(1)))
