@@ -49,8 +49,6 @@ float sum_of_squares(const float* x, int64_t size) {
   return sum_lanes(sums);
 }
 
-float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
-
 class Head {
  public:
   Head(const DeltaRule& rule, const StateBatch& batch, int64_t sequence, int64_t head)

@@ -23,8 +23,6 @@ struct HeadInputs : HeadRows {
   float step, decay, skip;
 };
 
-float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
-
 HeadRows rows_of(const Mamba& m, int64_t token, int64_t head) {
   const float* convolved = m.convolved + token * m.channels();
   const float* projected = m.projected + token * (m.inner() + m.channels() + m.heads);

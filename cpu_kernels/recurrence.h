@@ -1,6 +1,7 @@
 // What the kernels of recurrent mixers share, and their causal convolution.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 namespace pallasite {
@@ -9,6 +10,8 @@ constexpr int32_t kNoSlot = -1;
 
 // A task reads a short piece of each token's row, and those lie too far apart for the processor to foresee.
 constexpr int kRowsAhead = 4;
+
+inline float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
 
 // Where the states of a flat batch come from and go. A slot that one sequence writes, no other reads or writes.
 struct StateBatch {

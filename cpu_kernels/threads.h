@@ -23,7 +23,7 @@ struct Errand {
 void run_elsewhere(Errand* errand);
 
 // Runs body(task, stretch_end) for each task below `count`. Each thread walks a stretch of its own in order, then helps
-// with the others. Tasks that a task starts all run on its own thread.
+// with the others. While those tasks have the workers, any that they start run on the thread that starts them.
 template <class Body>
 void parallel_stretches(int64_t count, const Body& body) {
   const RunTask run = [](const void* erased, int64_t task, int64_t stretch_end) {

@@ -15,6 +15,7 @@ from builds import (
 from scipy import special
 from tiny import normal
 
+from pallasite.model.formats.assembly import stack_experts
 from pallasite.model.formats.catalog import format_named
 from pallasite.model.formats.matrix import Matrix
 from pallasite.model.formats.quantize import quantize
@@ -129,12 +130,14 @@ def test_each_run_of_rows_meets_its_own_expert(name, format):
     np.testing.assert_allclose(np.asarray(result)[:21], expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("format", ["bfloat16", "int4"])
-@pytest.mark.parametrize("name", ONE_OF_EACH_WIDTH)
+@pytest.mark.parametrize("format", ["bfloat16", "int4", "q4_k"])
+@pytest.mark.parametrize("name", EVERY_BUILD)
 def test_an_expert_gives_the_same_bits_on_one_thread_as_on_all(name, format):
     """Among many, small experts each get one thread, and the busy one is shared. Alone, every expert is shared."""
-    ops, sizes = ALL_OPS[name], np.int32([1, 0, 2, 90, *[1, 3, 4] * 11])
-    packed, x = ops.pack(matrix_in(format, len(sizes), 200, 72)), normal(sizes.sum(), 72)
+    ops, sizes = allowed_to_round(name), np.int32([1, 0, 2, 90, *[1, 3, 4] * 3])
+    shape = 544, 256  # wide enough to round, and to be read in streams
+    experts = [random_matrix(shape, format_named(format), seed) for seed in range(len(sizes))]
+    packed, x = ops.pack(stack_experts(experts)), normal(sizes.sum(), shape[1])
     grouped = jax.jit(ops.grouped_linear)
     together = np.asarray(grouped(x, packed, ExpertBatch.of(sizes)))
     for expert, (size, end) in enumerate(zip(sizes, sizes.cumsum(), strict=True)):

@@ -1,5 +1,7 @@
 """The ops of recurrent mixers: the reference against float64 arithmetic, and every other kind against the reference."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +20,7 @@ from pallasite.model.ops.checks.recurrence import (
 )
 from pallasite.model.ops.dense import DenseOps
 from pallasite.model.ops.reference import Ops
-from pallasite.model.ops.state_types import DeltaRuleSpec
+from pallasite.model.ops.state_types import NO_SLOT, DeltaRuleSpec, DeltaRuleWeights
 
 BATCH = state_batch(CHUNK_LENGTHS, 32)
 
@@ -76,3 +78,28 @@ def test_a_recurrence_goes_on_from_its_slot_and_keeps_states_where_it_is_told():
 def test_native_delta_rule_matches_the_reference(name):
     """Heads of 70 values have whole strips and a part of one, in every build."""
     assert delta_rule_error(BUILDS[name], DeltaRuleSpec(2, 6, 21, 70, eps=1e-3)) < 1e-5
+
+
+@pytest.mark.parametrize("name", BUILDS)
+def test_native_delta_rule_gives_the_same_bits_in_any_chunks(name):
+    """A chunk's first token recalls in a pass of its own, and the others while the token before them is written."""
+    spec, length = DeltaRuleSpec(2, 6, 21, 70, eps=1e-3), 13
+    widths = spec.channels, spec.channels + spec.value_width, 2 * spec.value_heads
+    inputs = [normal(length, width) for width in widths]
+    weights = DeltaRuleWeights(normal(spec.value_heads) - 2, normal(spec.value_heads), normal(spec.value_size))
+    delta_rule = jax.jit(BUILDS[name].delta_rule, static_argnums=6)
+
+    def in_chunks(bounds):
+        states, outputs = random_states(FixedState((1, 1), spec.state_shape), BATCH), []
+        for start, end in itertools.pairwise(bounds):
+            batch = state_batch([end - start], length)  # which leaves its last state in slot 0
+            batch = batch._replace(start_slots=np.int32([0 if start else NO_SLOT, NO_SLOT]))
+            y, states = delta_rule(*(np.roll(each, -start, axis=0) for each in inputs), weights, states, batch, spec)
+            outputs.append(y[: end - start])
+        return np.concatenate(outputs), states.recurrence[0]
+
+    whole = in_chunks([0, length])
+    assert np.isfinite(whole[0]).all()
+    for bounds in ([0, 5, 7, length], range(length + 1)):
+        for got, expected in zip(in_chunks(bounds), whole, strict=True):
+            np.testing.assert_array_equal(got, expected)
