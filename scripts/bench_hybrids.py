@@ -5,6 +5,7 @@ one, --cpu-time with PALLASITE_NUM_THREADS=1 still finds a slow path.
 """
 
 import argparse
+import gc
 import json
 import random
 import statistics
@@ -15,6 +16,7 @@ from pathlib import Path
 import psutil
 
 from pallasite import LLM, SamplingParams
+from pallasite.cpu_kernels.machine import return_freed_memory
 from pallasite.llm import engine_of
 from pallasite.model.known_sizes import CONFIGS
 from pallasite.plan.footprint import Footprint
@@ -23,6 +25,7 @@ from pallasite.runtime.execution.memory import page_bytes, state_bytes
 HYBRIDS = ["qwen3.5-0.8b", "lfm2-1.2b"]
 LLAMA = CONFIGS["smollm2-1.7b"] | {"num_hidden_layers": 10}  # which makes it about as large as they are
 NUM_WORDS = 4096
+WARM_UP_TOKENS = 512  # a whole chunk, so that a longer prompt has nothing left to compile
 
 
 def load(config, quantization):
@@ -53,15 +56,23 @@ def compare(name, unit, measure, llm, llama, num_turns):
     print(f"  {name:8}{own:7.1f} {unit:8} Llama {llamas:7.1f}   ratio {ratio:.2f}", flush=True)
 
 
+def memory_in_use():
+    """Resident bytes, less what is free already: its release would count against whatever runs next."""
+    gc.collect()
+    return_freed_memory()
+    return psutil.Process().memory_info().rss
+
+
 def report_memory(llm, context):
     """What the pool holds for a sequence, and what the process gains while it reads one prompt."""
     model = engine_of(llm).model
     a_token, a_state = page_bytes(model) // model.ops.page_size, state_bytes(model)
     print(f"  memory  {a_token:,} bytes a token in attention's layers, and {a_state / 1e6:.1f} MB for a state")
     if context:
-        before = psutil.Process().memory_info().rss
+        seconds_for(llm, time.perf_counter, WARM_UP_TOKENS, 1)
+        before = memory_in_use()
         seconds_for(llm, time.perf_counter, context, 1)
-        gained, pages = psutil.Process().memory_info().rss - before, context * a_token
+        gained, pages = memory_in_use() - before, context * a_token
         print(f"          {context:,} tokens took {gained / 1e6:,.0f} MB with snapshots; pages are {pages / 1e6:,.0f}")
 
 
@@ -87,9 +98,9 @@ def main():
     for name in args.models:
         print(f"{name} (medians of the turns)")
         with load(CONFIGS[name], args.quantization) as llm:
+            report_memory(llm, args.context)  # first, while the pool's state slots are still untouched
             compare("decode", "GB/s", bytes_a_second, llm, llama, args.turns)
             compare("prefill", "GFLOP/s", flops_a_second, llm, llama, args.turns)
-            report_memory(llm, args.context)
 
 
 if __name__ == "__main__":
