@@ -25,7 +25,6 @@ from pallasite.runtime.execution.memory import page_bytes, state_bytes
 HYBRIDS = ["qwen3.5-0.8b", "lfm2-1.2b"]
 LLAMA = CONFIGS["smollm2-1.7b"] | {"num_hidden_layers": 10}  # which makes it about as large as they are
 NUM_WORDS = 4096
-WARM_UP_TOKENS = 512  # a whole chunk, so that a longer prompt has nothing left to compile
 
 
 def load(config, quantization):
@@ -69,7 +68,8 @@ def report_memory(llm, context):
     a_token, a_state = page_bytes(model) // model.ops.page_size, state_bytes(model)
     print(f"  memory  {a_token:,} bytes a token in attention's layers, and {a_state / 1e6:.1f} MB for a state")
     if context:
-        seconds_for(llm, time.perf_counter, WARM_UP_TOKENS, 1)
+        # After a whole chunk, a longer prompt has nothing left to compile.
+        seconds_for(llm, time.perf_counter, engine_of(llm).max_step_tokens, 1)
         before = memory_in_use()
         seconds_for(llm, time.perf_counter, context, 1)
         gained, pages = memory_in_use() - before, context * a_token
