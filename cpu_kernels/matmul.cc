@@ -11,7 +11,8 @@ int parts_read_together(int64_t rows, const PackedMatrix& weights, const Results
   const bool has_scheme = weights.format == WeightFormat::kScaledIntegers ||
                           weights.format == WeightFormat::kScaledIntegerLevels ||
                           weights.format == WeightFormat::kScaledFloatLevels;
-  return reads_in_streams(rows, weights) && !has_scheme ? kStreams : results.halves();
+  const bool has_streams = reads_in_streams(rows, weights) && (!has_scheme || has_scaled_streams(weights));
+  return has_streams ? kStreams : results.halves();
 }
 
 void matmul(const float* x, int64_t rows, const PackedMatrix& weights, const Results& results) {

@@ -37,7 +37,8 @@ struct Scheme {
   float step;
 };
 
-constexpr int kGroup = 32;  // inputs are padded to a multiple of this
+constexpr int kGroup = 32;          // inputs are padded to a multiple of this
+constexpr int kWholeRow = 1 << 30;  // as the size of a group or a block; see calls/products.py
 
 enum class Bfloat16Layout : int64_t { kPlain, kCompact, kFixedPoint };  // see bfloat16_matrix.h
 

@@ -1,4 +1,5 @@
 // The codes of a panel as bytes, for integer products. Each class gives one step of one group, for one side of a panel.
+// Its `of` gives the codes of another panel of the same matrix.
 #pragma once
 
 #include "byte_products.h"
@@ -12,10 +13,12 @@ constexpr int kSteps = kGroup / 4;  // a lane multiplies four inputs at a time
 // codes as fit, and the bits that are left at their tops make the other codes.
 template <int Bits>
 struct Fields {
-  static constexpr int kBits = Bits;
+  static constexpr int kBits = Bits, kStoredBits = Bits;
+  static constexpr WeightFormat kFormat = WeightFormat::kScaledIntegers;
   const Ints* words;
 
   explicit Fields(const Panel& panel) : words(reinterpret_cast<const Ints*>(panel.codes)) {}
+  INLINE Fields of(const Panel& other) const { return Fields(other); }
 
   INLINE Ints operator()(int64_t group, int step, int side) const {
     const Ints* own = words + group * Bits * 2 + side;
@@ -43,10 +46,12 @@ struct Fields {
 };
 
 struct SignedBytes {
-  static constexpr int kBits = 8;
+  static constexpr int kBits = 8, kStoredBits = 8;
+  static constexpr WeightFormat kFormat = WeightFormat::kScaledIntegers;
   const Ints* words;
 
   explicit SignedBytes(const Panel& panel) : words(reinterpret_cast<const Ints*>(panel.codes)) {}
+  INLINE SignedBytes of(const Panel& other) const { return SignedBytes(other); }
   INLINE Ints operator()(int64_t group, int step, int side) const {
     return prepare_i8(read<Ints>(words + (group * kSteps + step) * 2 + side));
   }
@@ -55,7 +60,8 @@ struct SignedBytes {
 // A table's levels are signed bytes, or lie within so few bits once their center is added.
 template <int Bits>
 struct IntegerLevels {
-  static constexpr int kBits = Bits;
+  static constexpr int kBits = Bits, kStoredBits = 4;
+  static constexpr WeightFormat kFormat = WeightFormat::kScaledIntegerLevels;
   Fields<4> codes;
   Ints table;
 
@@ -65,6 +71,8 @@ struct IntegerLevels {
       write(levels + at, to_bytes(round_to_ints(load(panel.levels + at % 16)) + panel.scheme->center));
     table = Bits == 8 ? prepare_i8(read<Ints>(levels)) : read<Ints>(levels);
   }
+  IntegerLevels(Fields<4> codes, Ints table) : codes(codes), table(table) {}
+  INLINE IntegerLevels of(const Panel& other) const { return {codes.of(other), table}; }
   INLINE Ints operator()(int64_t group, int step, int side) const {
     return look_up_bytes(table, codes(group, step, side));
   }

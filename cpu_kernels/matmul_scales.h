@@ -100,15 +100,17 @@ template <bool HasMinimums>
 class BlockScales {
  public:
   static constexpr int kGroups = 8;  // of kGroup inputs
+  static constexpr bool kHasOffsets = HasMinimums;
 
   static bool suits(const Scheme& scheme) {
     const bool has_blocks = scheme.block_type == NumberType::kFloat16 && scheme.block_size == kGroups * kGroup;
     if (!has_blocks || scheme.group_size > kGroup) return false;
-    if (!HasMinimums) return scheme.scale_type == NumberType::kInt8;
+    if (!HasMinimums) return scheme.scale_type == NumberType::kInt8 && scheme.zero_type == NumberType::kNone;
     return scheme.scale_type == NumberType::kUint8 && scheme.zero_type == NumberType::kUint8 &&
            scheme.zeros_are_minimums;
   }
 
+  BlockScales() = default;
   INLINE BlockScales(const Panel& panel, int64_t block)
       : scales_(reinterpret_cast<const Scale*>(panel.scales)), minimums_(panel.zeros), first_group_(block * kGroups) {
     const auto factors = [&](int start, int side) {
@@ -138,6 +140,55 @@ class BlockScales {
   const uint8_t* minimums_;
   int64_t first_group_;
   GroupScales factors_ = {};
+};
+
+// The same for a format with no blocks. Only scales in fp8 have a factor: NVFP4's, for the whole row.
+template <NumberType Type, bool HasZeroPoints = false>
+class PlainScales {
+ public:
+  static constexpr int kGroups = 8;  // of kGroup inputs
+  static constexpr bool kHasOffsets = HasZeroPoints;
+
+  static bool suits(const Scheme& scheme) {
+    const NumberType zero_type = HasZeroPoints ? NumberType::kUint8 : NumberType::kNone;
+    const NumberType factor_type = kHasFactor ? NumberType::kFloat32 : NumberType::kNone;
+    return scheme.scale_type == Type && scheme.zero_type == zero_type && !scheme.zeros_are_minimums &&
+           scheme.block_type == factor_type && scheme.block_size == kWholeRow;
+  }
+
+  PlainScales() = default;
+  INLINE PlainScales(const Panel& panel, int64_t block)
+      : scales_(panel.scales),
+        zeros_(panel.zeros),
+        first_group_(block * kGroups),
+        shift_(__builtin_ctz(divide_up(panel.scheme->group_size, kGroup))) {
+    if (!kHasFactor) return;
+    const float* factors = reinterpret_cast<const float*>(panel.scales + panel.scheme->block_scales_at);
+    UNROLLED_FOR (int side = 0; side < 2; side++) factors_[side] = load(factors + side * kLanes) * kFp8Scale;
+  }
+
+  template <int Slots>
+  INLINE GroupScales of(int group, int slot) const {
+    const int64_t at = (Slots > 1 ? (first_group_ + group) * Slots + slot : (first_group_ + group) >> shift_) * kPanel;
+    GroupScales expanded;
+    with_numbers(Type, scales_, [&](auto scales, float) INLINE_LAMBDA {
+      UNROLLED_FOR (int side = 0; side < 2; side++) {
+        expanded.scales[side] = load(scales + at + side * kLanes);
+        if (kHasFactor) expanded.scales[side] *= factors_[side];
+        if (HasZeroPoints) expanded.offsets[side] = load(zeros_ + at + side * kLanes) * expanded.scales[side];
+      }
+    });
+    return expanded;
+  }
+
+ private:
+  static constexpr bool kHasFactor = Type == NumberType::kE4m3;
+
+  const char* scales_;
+  const uint8_t* zeros_;
+  int64_t first_group_;
+  int shift_;
+  Floats factors_[2];
 };
 
 }  // namespace pallasite

@@ -24,16 +24,19 @@ static inline bool reads_in_streams(int64_t rows, const PackedMatrix& weights) {
 using StreamSums = float[kStreams][kPanel];
 using StreamPanels = Panel[kStreams];
 
+// Of the formats that a Scheme describes, only some have a kernel for streams. In matmul_scaled.cc.
+bool has_scaled_streams(const PackedMatrix& weights);
+
 // For a kernel that is slow to reach its next loads, or that jumps between scales and codes.
-template <int BytesInStep>
-INLINE void fetch_ahead(const Panel& panel, int64_t step) {
+template <int Bytes>
+INLINE void fetch_ahead(const Panel& panel, int64_t step, int64_t bytes_per_step = Bytes) {
   constexpr int kLead = 512;
-  UNROLLED_FOR (int at = 0; at < BytesInStep; at += kCacheLine)
-    __builtin_prefetch(panel.codes + step * BytesInStep + kLead + at, 0, kIntoL1);
+  const char* first = afresh(panel.codes + step * bytes_per_step);  // or GCC would keep a register for each line
+  UNROLLED_FOR (int at = 0; at < Bytes; at += kCacheLine) __builtin_prefetch(first + kLead + at, 0, kIntoL1);
 }
 
 template <class Kernel>
-void multiply_in_streams(const float* x, const PackedMatrix& weights, const Results& results) {
+void multiply_in_streams(const float* x, int64_t /*one row*/, const PackedMatrix& weights, const Results& results) {
   using Group = typename Kernel::Group;
   const int64_t groups = Kernel::groups_in(weights.inputs);
   static thread_local Scratch<Group> scratch;
@@ -67,7 +70,7 @@ void multiply_in_streams(const float* x, const PackedMatrix& weights, const Resu
 template <class Kernel>
 void streamed_matmul_with(const float* x, int64_t rows, const PackedMatrix& weights, const Results& results) {
   if constexpr (kHasStreams) {
-    if (reads_in_streams(rows, weights)) return multiply_in_streams<Kernel>(x, weights, results);
+    if (reads_in_streams(rows, weights)) return multiply_in_streams<Kernel>(x, rows, weights, results);
   }
   matmul_with<Kernel>(x, rows, weights, results);
 }

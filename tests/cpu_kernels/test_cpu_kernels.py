@@ -81,6 +81,24 @@ def test_a_lone_row_of_a_wide_matrix_has_the_bits_that_it_has_beside_another(nam
         np.testing.assert_array_equal(alone, beside)
 
 
+SCALED_IN_STREAMS = """
+    q4_0 q5_0 q8_0 q4_k q5_k q6_k iq4_nl iq4_xs mxfp4 nvfp4 nf4
+    int4_g128_float16_zeros int4_g64_bfloat16 int4_g32_bfloat16_zeros int8_g128_float16
+"""
+NEARLY_THOSE = "q4_1 q4_k_by_64 iq2 int4_g16_float16 int4_g128_float32 int8_g32_float16_zeros"
+
+
+@pytest.mark.parametrize("format", (SCALED_IN_STREAMS + NEARLY_THOSE).split())
+@pytest.mark.parametrize("name", [name for name in EVERY_BUILD if name in ("avx2", "avx_vnni")])
+def test_a_lone_row_has_those_bits_too_with_a_scale_for_each_group(name, format):
+    """Each common format has a kernel of its own for streams, which must not take another that looks like it."""
+    ops, x = allowed_to_round(name), normal(2, 330)
+    linear, packed = jax.jit(ops.linear), ops.pack(random_matrix((523, 330), format_named(format)))
+    alone, beside = (linear(x, packed, live(count))[0] for count in (1, 2))
+    assert np.isfinite(alone).all()
+    np.testing.assert_array_equal(alone, beside)
+
+
 @pytest.mark.parametrize("format", ["bfloat16", "fp8"])
 @pytest.mark.parametrize("name", ROUNDING_BUILDS)
 def test_wide_matrices_get_inputs_in_bfloat16_where_that_is_allowed(name, format):
