@@ -75,7 +75,8 @@ def gguf_complaint(args: argparse.Namespace) -> str | None:
     """Every name is checked first, since converting and timing take minutes."""
     listing = subprocess.run([args.llama_cpp, HERE / "quantize_gguf.py"], capture_output=True, text=True)
     if listing.returncode:
-        return f"{args.llama_cpp} cannot import llama_cpp; install llama-cpp-python there"
+        cause = listing.stderr.strip().rpartition("\n")[2]
+        return f"{args.llama_cpp} cannot list llama.cpp's types ({cause}); it needs a working llama-cpp-python"
     types = listing.stdout.split()
     for name in args.gguf:
         if name.endswith(".gguf"):
