@@ -64,7 +64,8 @@ if(IS_X86_64)
   set(AVX2 -mavx2 -mfma -mf16c)
   add_kernels(avx2 FLAGS -DPALLASITE_AVX2 ${AVX2} -mtune=haswell)
   add_kernels(avx512bw FLAGS -DPALLASITE_AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-  add_kernels(avx512 EXTENDS avx512bw OWN ${INTEGER_PRODUCTS} ${FLOAT_PRODUCTS} FLAGS -DPALLASITE_VNNI -mavx512vnni)
+  add_kernels(avx512 EXTENDS avx512bw OWN ${INTEGER_PRODUCTS} ${FLOAT_PRODUCTS} latent.cc latent_softmax.cc
+              FLAGS -DPALLASITE_VNNI -mavx512vnni)
 
   # The rest need GCC 11 or Clang 12, and an assembler of their time.
   check_cxx_compiler_flag(-mavxvnni COMPILER_IS_RECENT)

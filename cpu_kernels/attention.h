@@ -7,7 +7,15 @@ namespace pallasite {
 
 // The numbers are those of CACHE_TYPES in calls/attention.py, which says what builds take each. Some have layouts of
 // their own: see attention_bfloat16_pages.h and cache_fixed_point.h.
-enum class CacheType : int32_t { kFloat32 = 0, kBfloat16 = 1, kFloat16 = 2, kInt8 = 3, kInt16 = 4, kFp8 = 5 };
+enum class CacheType : int32_t {
+  kFloat32 = 0,
+  kBfloat16 = 1,
+  kFloat16 = 2,
+  kInt8 = 3,
+  kInt16 = 4,
+  kFp8 = 5,
+  kScaledInt16 = 6
+};
 
 constexpr int kPageSize = 32;
 

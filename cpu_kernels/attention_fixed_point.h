@@ -104,8 +104,6 @@ class SpanOfSquares {
 
  private:
   static constexpr int kPanels = kSpan / kPanel, kPairsInSquare = kPanel / 2;
-  // So that their sum with any values fits in 32 bits, though rounding adds half a step to each.
-  static constexpr float kLargestTotalOfWeights = INT32_MAX / kLargestValueCode - kSpan;
 
   static int first_panel(Span span) { return (span.from() - span.start()) / kPanel; }
   static int end_panel(Span span) { return divide_up(span.to() - span.start(), kPanel); }
@@ -126,7 +124,7 @@ class SpanOfSquares {
       }
     }
     const float total = sum_lanes(totals[0] + totals[1]), peak = largest_lane(larger(peaks[0], peaks[1]));
-    return std::max({total * (1 / kLargestTotalOfWeights), peak * (1 / kLargestShort), 0x1p-100f});
+    return std::max({total * (1 / largest_total_of_weights(kSpan)), peak * (1 / kLargestShort), kFinestWeightStep});
   }
 
   template <int Stride, int Rows, class Fetch>

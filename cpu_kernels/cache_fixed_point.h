@@ -24,6 +24,9 @@ inline bool holds_bytes_in_squares(const Attention& a) {
 constexpr float kLongestHead = 46300, kLargestShort = 32760;
 // Values leave room for the softmax weights that multiply them.
 constexpr float kLargestValueCode = 8191;
+// So that the weights' sum with any values fits in 32 bits, though rounding adds half a step to each.
+constexpr float largest_total_of_weights(int positions) { return INT32_MAX / kLargestValueCode - positions; }
+constexpr float kFinestWeightStep = 0x1p-100f;
 
 // The finest step for the codes of a query or a key.
 INLINE float step_of_head(const float* x, int64_t size) {

@@ -5,6 +5,10 @@
 #include "cache_codes.h"
 #include "threads.h"
 
+#if defined(PALLASITE_FIXED_POINT)
+#include "latent_fixed_point.h"
+#endif
+
 namespace pallasite {
 namespace {
 
@@ -53,20 +57,28 @@ void rotate(const LatentAttention& a, int64_t token, const float* from, float* t
   }
 }
 
+void write_row(CacheType format, const float* x, const CachedRows& rows, int64_t slot) {
+#if defined(PALLASITE_FIXED_POINT)
+  if (format == CacheType::kScaledInt16) {
+    int16_t* codes = static_cast<int16_t*>(rows.codes) + slot * rows.width;
+    rows.scales[slot] = round_cached_row(x, rows.size, rows.width, codes);
+    return;
+  }
+#endif
+  with_element(format, [&](auto* element) {
+    auto* codes = static_cast<decltype(element)>(rows.codes) + slot * rows.width;
+    const float scale = encode_head(x, rows.size, rows.width, codes);
+    if (rows.scales) rows.scales[slot] = scale;
+  });
+}
+
 void write_token(const LatentAttention& a, int64_t token) {
   const int64_t slot = int64_t(a.token_pages[token]) * kPageSize + a.positions[token] % kPageSize;
-  const auto write_row = [&](const float* x, const CachedRows& rows) {
-    with_element(a.format, [&](auto* element) {
-      auto* codes = static_cast<decltype(element)>(rows.codes) + slot * rows.width;
-      const float scale = encode_head(x, rows.size, rows.width, codes);
-      if (rows.scales) rows.scales[slot] = scale;
-    });
-  };
   static thread_local Scratch<float> scratch;
   float* rotated = scratch.take(a.rotary_keys.size);
   rotate(a, token, a.new_rotary_keys + token * a.rotary_keys.size, rotated);
-  write_row(rotated, a.rotary_keys);
-  write_row(a.new_latents + token * a.latents.size, a.latents);
+  write_row(a.format, rotated, a.rotary_keys, slot);
+  write_row(a.format, a.new_latents + token * a.latents.size, a.latents, slot);
 }
 
 struct Rows {

@@ -15,7 +15,7 @@ struct CachedRows {
   int64_t size;
   int64_t width;  // size, padded to whole panels
   void* codes;    // [pages, kPageSize, width]
-  float* scales;  // [pages, kPageSize], for 8-bit formats
+  float* scales;  // [pages, kPageSize], for 8-bit formats and kScaledInt16
 };
 
 struct LatentAttention {
@@ -41,6 +41,7 @@ struct LatentAttention {
   const void* up;  // [heads, key_size + value_size, latents.size]
 
   CacheType format;
+  bool may_round;  // queries and softmax weights, to multiply an int8 cache in integers
   CachedRows latents, rotary_keys;
 };
 

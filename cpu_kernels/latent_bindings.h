@@ -12,7 +12,7 @@ template <bool Shifted>
 ffi::Error run_latent_attention(Any queries, Any latents, Any rotary_keys, Any up, Any cos, Any sin, Any positions,
                                 Any token_pages, Any query_starts, Any table, ffi::RemainingArgs, Out out,
                                 ffi::RemainingRets pool, int32_t heads, float scale, bool interleaved,
-                                int32_t weight_type, int32_t format) {
+                                int32_t weight_type, int32_t format, bool may_round) {
   const auto part = [&](size_t index) { return *pool.get<Any>(index).value(); };
   const auto cached = [&](size_t index, const Any& new_rows) {
     float* scales = pool.size() > 2 + Shifted ? data<float>(part(index + 2)) : nullptr;
@@ -41,6 +41,7 @@ ffi::Error run_latent_attention(Any queries, Any latents, Any rotary_keys, Any u
   a.weight_type = FloatType(weight_type);
   a.up = up.untyped_data();
   a.format = CacheType(format);
+  a.may_round = may_round;
   a.rotary_keys = cached(0, rotary_keys);
   a.latents = cached(1, latents);
   latent_attention(a);
@@ -66,7 +67,8 @@ auto latent_attention_signature() {
       .Attr<float>("scale")
       .Attr<bool>("interleaved")
       .Attr<int32_t>("weight_type")
-      .Attr<int32_t>("format");
+      .Attr<int32_t>("format")
+      .Attr<bool>("may_round");
 }
 
 }  // namespace

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from pallasite.cpu_kernels.builds import BFLOAT16_BUILDS, INSTRUCTION_SETS, INTEGER_CACHE_BUILDS
+from pallasite.cpu_kernels.builds import BFLOAT16_BUILDS, INSTRUCTION_SETS, INTEGER_CACHE_BUILDS, INTEGER_LATENT_BUILDS
 from pallasite.cpu_kernels.calls.buffers import floats, optional
 from pallasite.cpu_kernels.library import Library
 
@@ -17,22 +17,25 @@ PAGE_SIZE = 32
 class CacheType(NamedTuple):
     number: int  # in attention.h's `CacheType`
     held_as: type  # XLA sees only the bits of the narrow floats
-    builds: Sequence[str] = INSTRUCTION_SETS  # that take it; a type of only some builds needs heads of whole panels
+    builds: Sequence[str] = INSTRUCTION_SETS  # that take it; bfloat16 and int16 need heads of whole panels
+    has_scales: bool = False
 
 
 CACHE_TYPES = {
     "float32": CacheType(number=0, held_as=np.float32),
     "bfloat16": CacheType(number=1, held_as=np.int16, builds=BFLOAT16_BUILDS),
     "float16": CacheType(number=2, held_as=np.uint16),
-    "int8": CacheType(number=3, held_as=np.int8),
+    "int8": CacheType(number=3, held_as=np.int8, has_scales=True),
     "int16": CacheType(number=4, held_as=np.int16, builds=INTEGER_CACHE_BUILDS),
-    "fp8": CacheType(number=5, held_as=np.uint8),
+    "fp8": CacheType(number=5, held_as=np.uint8, has_scales=True),
+    "scaled_int16": CacheType(number=6, held_as=np.int16, builds=INTEGER_LATENT_BUILDS, has_scales=True),  # of latents
 }
 
 
-def cache_type_of(library: Library, keys: Array) -> CacheType:
+def cache_type_of(library: Library, pool: Sequence[Array]) -> CacheType:
+    keys, _, *scales = pool
     taken = (each for each in CACHE_TYPES.values() if library.instruction_set in each.builds)
-    return next(each for each in taken if each.held_as == keys.dtype)
+    return next(each for each in taken if each.held_as == keys.dtype and each.has_scales == bool(scales))
 
 
 def attention(
@@ -65,7 +68,7 @@ def attention(
     attended, *updated_pool = call(
         *inputs,
         *pool,
-        format=np.int32(cache_type_of(library, keys).number),
+        format=np.int32(cache_type_of(library, pool).number),
         kv_heads=np.int32(kv_heads),
         head_size=np.int32(head_size),
         value_width=np.int32(head_size + -head_size % library.panel_width),

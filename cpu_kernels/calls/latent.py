@@ -39,6 +39,7 @@ def latent_attention(
     """
     inputs = [queries, latents, rotary_keys, up, cos, sin, positions, token_pages, query_starts, page_table]
     kernel = "latent_attention" if shifts is None else "shifted_latent_attention"
+    cache_type = cache_type_of(library, pool)
     pool = pool if shifts is None else [*pool, shifts]
     pool_shapes = [jax.ShapeDtypeStruct(part.shape, part.dtype) for part in pool]
     results = [floats(len(queries), heads * value_size), *pool_shapes]
@@ -51,6 +52,7 @@ def latent_attention(
         scale=np.float32(scale),
         interleaved=np.bool_(interleaved),
         weight_type=np.int32(WEIGHT_TYPES[up.dtype.name]),
-        format=np.int32(cache_type_of(library, pool[0]).number),
+        format=np.int32(cache_type.number),
+        may_round=np.bool_(library.may_round_inputs),
     )
     return attended, updated_pool

@@ -88,6 +88,8 @@ inline __m512 permute_floats(__m512i places, __m512 floats) {
 #define _mm512_mulhrs_epi16(a, b) BY_HALVES(mulhrs_epi16, a, b)
 #define _mm512_packs_epi32(a, b) BY_HALVES(packs_epi32, a, b)
 #define _mm512_shuffle_epi8(a, b) BY_HALVES(shuffle_epi8, a, b)
+#define _mm512_unpackhi_epi16(a, b) BY_HALVES(unpackhi_epi16, a, b)
+#define _mm512_unpacklo_epi16(a, b) BY_HALVES(unpacklo_epi16, a, b)
 #define _mm512_unpackhi_epi8(a, b) BY_HALVES(unpackhi_epi8, a, b)
 #define _mm512_unpacklo_epi8(a, b) BY_HALVES(unpacklo_epi8, a, b)
 #define _mm512_fmadd_ps(a, b, c) \

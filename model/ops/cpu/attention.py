@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from pallasite.cpu_kernels.calls import attention as kernels
 from pallasite.cpu_kernels.calls.buffers import allocate
 from pallasite.cpu_kernels.library import Library
-from pallasite.model.ops.attention_types import LARGEST_CACHE_CODE, AttentionSpec, KVPages, KVShape, Rotation
+from pallasite.model.ops.attention_types import AttentionSpec, KVPages, KVShape, Rotation
 from pallasite.model.ops.batch import FlatBatch
 
 PAGE_SIZE = kernels.PAGE_SIZE
@@ -17,13 +17,13 @@ PAGE_SIZE = kernels.PAGE_SIZE
 
 def new_pages(library: Library, count: int, shape: KVShape, cache_dtype: str) -> KVPages:
     """Keys are transposed within a page, and values are padded to whole panels."""
-    dtype = kernels.CACHE_TYPES[cache_dtype].held_as
+    cache_type = kernels.CACHE_TYPES[cache_dtype]
     value_width = shape.head_size + -shape.head_size % library.panel_width
     slots = (count, shape.kv_heads, PAGE_SIZE)
     new_array = partial(allocate, library, fills_in_order=True)  # the pool hands out unused pages from the first on
-    keys = new_array((count, shape.kv_heads, shape.head_size, PAGE_SIZE), dtype)
-    values = new_array((*slots, value_width), dtype)
-    if cache_dtype not in LARGEST_CACHE_CODE:
+    keys = new_array((count, shape.kv_heads, shape.head_size, PAGE_SIZE), cache_type.held_as)
+    values = new_array((*slots, value_width), cache_type.held_as)
+    if not cache_type.has_scales:
         return KVPages(keys, values)
     return KVPages(keys, values, new_array(slots, np.float32), new_array(slots, np.float32))
 
