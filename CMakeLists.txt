@@ -51,6 +51,7 @@ endfunction()
 
 set(INTEGER_PRODUCTS matmul_integers.cc matmul_scaled.cc)
 set(FLOAT_PRODUCTS matmul_floats.cc bfloat16_matrix.cc)
+set(INTEGER_ATTENTION attention_fixed_point.cc latent.cc latent_softmax.cc)
 set(NEWEST_PRODUCTS ${FLOAT_PRODUCTS} matmul_integers.cc attention.cc cache.cc)
 add_kernels(portable)
 
@@ -64,7 +65,7 @@ if(IS_X86_64)
   set(AVX2 -mavx2 -mfma -mf16c)
   add_kernels(avx2 FLAGS -DPALLASITE_AVX2 ${AVX2} -mtune=haswell)
   add_kernels(avx512bw FLAGS -DPALLASITE_AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-  add_kernels(avx512 EXTENDS avx512bw OWN ${INTEGER_PRODUCTS} ${FLOAT_PRODUCTS} latent.cc latent_softmax.cc
+  add_kernels(avx512 EXTENDS avx512bw OWN ${INTEGER_PRODUCTS} ${FLOAT_PRODUCTS} ${INTEGER_ATTENTION}
               FLAGS -DPALLASITE_VNNI -mavx512vnni)
 
   # The rest need GCC 11 or Clang 12, and an assembler of their time.

@@ -5,8 +5,8 @@
 
 namespace pallasite {
 
-// The numbers are those of CACHE_TYPES in calls/attention.py, which says what builds take each. Some have layouts of
-// their own: see attention_bfloat16_pages.h and cache_fixed_point.h.
+// The numbers are those of CACHE_TYPES in calls/attention.py. Some have layouts of their own: see
+// attention_bfloat16_pages.h and cache_fixed_point.h. kScaledInt16 is for latents alone.
 enum class CacheType : int32_t {
   kFloat32 = 0,
   kBfloat16 = 1,

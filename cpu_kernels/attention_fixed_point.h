@@ -179,9 +179,9 @@ class PagedContext<InSquares<Code>> {
   template <int Rows, class Pass>
   static INLINE void in_fetching_passes(PageFetcher& fetcher, Pass pass) {
     in_passes<Rows>([&](auto rows, auto passes, int first_row) {
-      constexpr int kPairsForLine = passes * kCacheLine / (2 * kPanel * sizeof(Code));
+      constexpr int kPairsForFetch = passes * PageFetcher::kBytesAtOnce / (2 * kPanel * sizeof(Code));
       pass(rows, first_row, [&](int pair) INLINE_LAMBDA {
-        if (pair % kPairsForLine == 0) fetcher.advance(kCacheLine);
+        if (pair % kPairsForFetch == 0) fetcher.advance(PageFetcher::kBytesAtOnce);
       });
     });
     fetcher.finish();

@@ -3,6 +3,5 @@
 INSTRUCTION_SETS = ("portable", "dotprod", "avx2", "avx_vnni", "avx512bw", "avx512", "avx512_bf16", "amx")
 BFLOAT16_BUILDS = ("avx512_bf16", "amx")  # they multiply bfloat16 faster than float32
 FIXED_POINT_BUILDS = ("avx2", "avx_vnni", "avx512", "avx512_bf16")  # they multiply bfloat16 and fp8 weights as integers
-INTEGER_CACHE_BUILDS = ("avx2", "avx_vnni")  # they keep the 16-bit cache as integers
-INTEGER_LATENT_BUILDS = (*FIXED_POINT_BUILDS, "amx")  # they keep 16-bit latents as integers, with scales
+INTEGER_CACHE_BUILDS = (*FIXED_POINT_BUILDS, "amx")  # they can keep the 16-bit cache as integers
 UNPROVEN_BUILDS = ("amx",)  # their present code has not run on a real processor, so they check themselves first

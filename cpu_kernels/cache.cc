@@ -6,8 +6,6 @@
 
 #if defined(PALLASITE_BF16)
 #include "bfloat16.h"
-#elif defined(PALLASITE_AVX2)
-#include "cache_fixed_point.h"
 #endif
 
 namespace pallasite {
@@ -67,37 +65,6 @@ void clear_new_pages(const Attention& a) {
   });
 }
 
-#elif defined(PALLASITE_AVX2)
-
-template <class Code>
-void write_token_in_squares(const Attention& a, int64_t token) {
-  const int64_t offset = a.positions[token] % kPageSize, size = a.head_size, position = offset % kPanel;
-  for (int64_t head = 0; head < a.kv_heads; head++) {
-    float key[kMaxHeadSize];
-    copy_rotated(a, token, a.heads + head, key);
-    const float* value = head_of(a, token, a.heads + a.kv_heads + head);
-    Code key_codes[kMaxHeadSize], value_codes[kMaxHeadSize];
-    if constexpr (sizeof(Code) == 1) {
-      const int64_t scale_slot = (a.token_pages[token] * a.scale_heads + head) * kPageSize + offset;
-      a.key_scales[scale_slot] = encode_head(key, size, size, key_codes);
-      a.value_scales[scale_slot] = encode_head(value, size, size, value_codes);
-    } else {
-      const int key_byte = StepByte::at_least(step_of_head(key, size));
-      const int value_byte = StepByte::at_least(largest_magnitude(value, size) / kLargestValueCode);
-      round_key(key, size, key_byte, value_byte, key_codes);
-      round_to_shorts(value, size, StepByte::steps(splat(value_byte))[0], value_codes);
-    }
-    const int64_t first = ((a.token_pages[token] * a.kv_heads + head) * kPageSize + offset - position) * size;
-    Code *keys = static_cast<Code*>(a.keys) + first, *values = static_cast<Code*>(a.values) + first;
-    for (int64_t at = 0; at < size; at += kPanel, keys += kSquareSize, values += kSquareSize) {
-      UNROLLED_FOR (int element = 0; element < kPanel; element += 2)
-        std::memcpy(keys + place_in_square(element, position), key_codes + at + element, 2 * sizeof(Code));
-      UNROLLED_FOR (int element = 0; element < kPanel; element++)
-        values[place_in_square(position, element)] = value_codes[at + element];
-    }
-  }
-}
-
 #endif
 
 void each_token(const Attention& a, void (*write_one)(const Attention&, int64_t)) {
@@ -109,14 +76,12 @@ void each_token(const Attention& a, void (*write_one)(const Attention&, int64_t)
 }  // namespace
 
 void write_cache(const Attention& a) {
+  if (has_pages_of_squares(a)) return each_token(a, write_token_to_squares);
 #if defined(PALLASITE_BF16)
   if (a.format == CacheType::kBfloat16) {
     clear_new_pages(a);
     return each_token(a, write_token_in_pairs);
   }
-#elif defined(PALLASITE_AVX2)
-  if (a.format == CacheType::kInt16) return each_token(a, write_token_in_squares<int16_t>);
-  if (holds_bytes_in_squares(a)) return each_token(a, write_token_in_squares<int8_t>);
 #endif
   with_element(a.format, [&](auto* element) { each_token(a, write_token<std::remove_pointer_t<decltype(element)>>); });
 }

@@ -16,6 +16,11 @@ constexpr bool kInSquares = false;
 template <class Code>
 constexpr bool kInSquares<InSquares<Code>> = true;
 
+// In attention_fixed_point.cc. The first is false on a build that lacks the other two.
+bool has_pages_of_squares(const Attention& a);
+void write_token_to_squares(const Attention& a, int64_t token);
+void attend_to_squares(const Attention& a);
+
 // Calls `body` with a null pointer of the cache's element type.
 template <class Body>
 void with_element(CacheType format, Body body) {

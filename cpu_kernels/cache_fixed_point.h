@@ -1,4 +1,4 @@
-// Pages of integers for AVX2, laid out as its 16-bit products read them.
+// Pages of integers, laid out as 16-bit products read them.
 //
 // One KV head of kPanel positions is a row of squares, each of kPanel elements. A square is [inputs / 2, outputs, 2].
 // The inputs of keys are their elements, and the inputs of values are their positions.
@@ -14,10 +14,6 @@ namespace pallasite {
 constexpr int kSquareSize = kPanel * kPanel;
 
 constexpr int place_in_square(int input, int output) { return (input / 2 * kPanel + output) * 2 + input % 2; }
-
-inline bool holds_bytes_in_squares(const Attention& a) {
-  return a.format == CacheType::kInt8 && a.head_size % kPanel == 0;
-}
 
 // A dot product is at most the product of its vectors' lengths. With this length, rounding included, it fits in 32
 // bits.
@@ -56,11 +52,12 @@ class StepByte {
 
 // The key's byte takes the even codes, and the value's the odd ones.
 INLINE void round_key(const float* key, int64_t size, int key_byte, int value_byte, int16_t* codes) {
+  constexpr int kCodesWithSteps = 16;
   const Floats inverse = 1 / StepByte::steps(splat(key_byte));
   const Ints bytes = select((lane_ids() & 1) == 0, splat(key_byte), splat(value_byte));
   const auto rounded = [&](int64_t at) {
     const Floats exact = load(key + at) * inverse;
-    if (at >= kPanel) return round_to_ints(exact);
+    if (at >= kCodesWithSteps) return round_to_ints(exact);
     const Ints last_bits = bytes >> (lane_ids() + int32_t(at)) / 2 & 1;
     return 2 * round_to_ints((exact - to_floats(last_bits)) * 0.5f) + last_bits;
   };

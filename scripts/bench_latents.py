@@ -6,7 +6,7 @@ import time
 import jax
 import numpy as np
 
-from pallasite.cpu_kernels.builds import INTEGER_LATENT_BUILDS
+from pallasite.cpu_kernels.builds import INTEGER_CACHE_BUILDS
 from pallasite.cpu_kernels.library import runnable_instruction_sets
 from pallasite.model.layers.cache import PagedLatents
 from pallasite.model.ops.checks.attention import flat_batch
@@ -44,7 +44,7 @@ def main():
     parser.add_argument("--kernels", choices=runnable_instruction_sets(), help="a build other than the fastest")
     build = parser.parse_args().kernels or fastest_build()[0]
     ops = ops_on(build, may_round_inputs=True)
-    caches = ["float16", *(["scaled_int16"] if build in INTEGER_LATENT_BUILDS else []), "int8", "fp8"]
+    caches = ["float16", *(["scaled_int16"] if build in INTEGER_CACHE_BUILDS else []), "int8", "fp8"]
     layers = [Layer(ops, cache) for cache in caches]
     for layer in layers:
         layer.seconds(*step_of(ops, 0, CONTEXT))  # fills its pages

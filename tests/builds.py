@@ -11,9 +11,10 @@ EVERY_BUILD = {name: CpuOps(library=library.load(name, 2)) for name in library.r
 ROUNDING_BUILDS = [name for name in builds.BFLOAT16_BUILDS if name in EVERY_BUILD]
 FIXED_POINT_BUILDS = [name for name in builds.FIXED_POINT_BUILDS if name in EVERY_BUILD]
 INTEGER_CACHE_BUILDS = [name for name in builds.INTEGER_CACHE_BUILDS if name in EVERY_BUILD]
-INTEGER_LATENT_BUILDS = [name for name in builds.INTEGER_LATENT_BUILDS if name in EVERY_BUILD]
 # The other builds share these ones' code for all but the products and attention.
 ONE_OF_EACH_WIDTH = {name: ops for name, ops in EVERY_BUILD.items() if name in ("portable", "avx2", "avx512bw")}
+# The other builds with a cache of integers share these ones' code for it.
+INTEGER_CACHE_WIDTHS = [name for name in ("avx2", "avx512") if name in EVERY_BUILD]
 
 
 def allowed_to_round(name):

@@ -7,7 +7,6 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from pallasite.cpu_kernels.builds import BFLOAT16_BUILDS, INSTRUCTION_SETS, INTEGER_CACHE_BUILDS, INTEGER_LATENT_BUILDS
 from pallasite.cpu_kernels.calls.buffers import floats, optional
 from pallasite.cpu_kernels.library import Library
 
@@ -15,27 +14,30 @@ PAGE_SIZE = 32
 
 
 class CacheType(NamedTuple):
+    """XLA sees only the bits of the narrow floats. The integers that hold them are chosen to tell the types apart."""
+
     number: int  # in attention.h's `CacheType`
-    held_as: type  # XLA sees only the bits of the narrow floats
-    builds: Sequence[str] = INSTRUCTION_SETS  # that take it; bfloat16 and int16 need heads of whole panels
+    keys: type
+    values: type
     has_scales: bool = False
 
 
+# model/ops/choice.py says which builds and models take bfloat16, int16 and scaled_int16.
 CACHE_TYPES = {
-    "float32": CacheType(number=0, held_as=np.float32),
-    "bfloat16": CacheType(number=1, held_as=np.int16, builds=BFLOAT16_BUILDS),
-    "float16": CacheType(number=2, held_as=np.uint16),
-    "int8": CacheType(number=3, held_as=np.int8, has_scales=True),
-    "int16": CacheType(number=4, held_as=np.int16, builds=INTEGER_CACHE_BUILDS),
-    "fp8": CacheType(number=5, held_as=np.uint8, has_scales=True),
-    "scaled_int16": CacheType(number=6, held_as=np.int16, builds=INTEGER_LATENT_BUILDS, has_scales=True),  # of latents
+    "float32": CacheType(0, np.float32, np.float32),
+    "bfloat16": CacheType(1, np.int16, np.uint16),
+    "float16": CacheType(2, np.uint16, np.uint16),
+    "int8": CacheType(3, np.int8, np.int8, has_scales=True),
+    "int16": CacheType(4, np.int16, np.int16),
+    "fp8": CacheType(5, np.uint8, np.uint8, has_scales=True),
+    "scaled_int16": CacheType(6, np.int16, np.int16, has_scales=True),
 }
 
 
-def cache_type_of(library: Library, pool: Sequence[Array]) -> CacheType:
-    keys, _, *scales = pool
-    taken = (each for each in CACHE_TYPES.values() if library.instruction_set in each.builds)
-    return next(each for each in taken if each.held_as == keys.dtype and each.has_scales == bool(scales))
+def cache_type_of(pool: Sequence[Array]) -> CacheType:
+    keys, values, *scales = pool
+    held = (keys.dtype, values.dtype, bool(scales))
+    return next(each for each in CACHE_TYPES.values() if (each.keys, each.values, each.has_scales) == held)
 
 
 def attention(
@@ -68,7 +70,7 @@ def attention(
     attended, *updated_pool = call(
         *inputs,
         *pool,
-        format=np.int32(cache_type_of(library, pool).number),
+        format=np.int32(cache_type_of(pool).number),
         kv_heads=np.int32(kv_heads),
         head_size=np.int32(head_size),
         value_width=np.int32(head_size + -head_size % library.panel_width),

@@ -39,7 +39,7 @@ def latent_attention(
     """
     inputs = [queries, latents, rotary_keys, up, cos, sin, positions, token_pages, query_starts, page_table]
     kernel = "latent_attention" if shifts is None else "shifted_latent_attention"
-    cache_type = cache_type_of(library, pool)
+    cache_type = cache_type_of(pool)
     pool = pool if shifts is None else [*pool, shifts]
     pool_shapes = [jax.ShapeDtypeStruct(part.shape, part.dtype) for part in pool]
     results = [floats(len(queries), heads * value_size), *pool_shapes]

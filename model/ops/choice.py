@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pallasite.cpu_kernels import library
-from pallasite.cpu_kernels.builds import BFLOAT16_BUILDS, INTEGER_CACHE_BUILDS, INTEGER_LATENT_BUILDS
+from pallasite.cpu_kernels.builds import BFLOAT16_BUILDS, INTEGER_CACHE_BUILDS
 from pallasite.model.errors import OptionError
 from pallasite.model.ops import cards
 from pallasite.model.ops.attention_types import AttentionSpec
@@ -75,12 +75,12 @@ def choose_cache(ops: Ops, types: Types, specs: Sequence[MixerSpec]) -> str:
     if not isinstance(ops, CpuOps) or types.cache != "float16" or not paged:
         return types.cache
     build, panel_width = ops.library.instruction_set, ops.library.panel_width
-    if build in INTEGER_LATENT_BUILDS and all(isinstance(spec, LatentSpec) for spec in paged):
+    if build in INTEGER_CACHE_BUILDS and all(isinstance(spec, LatentSpec) for spec in paged):
         return "scaled_int16"
     heads = [spec for spec in paged if isinstance(spec, AttentionSpec) and spec.head_size % panel_width == 0]
     if heads != paged:  # the types below hold neither latents nor heads that end within a panel
         return types.cache
-    if build in INTEGER_CACHE_BUILDS:
-        return "int16"
     is_wide = all(spec.heads * spec.head_size > MOST_OUTPUTS_UNROUNDED for spec in heads)
-    return "bfloat16" if build in BFLOAT16_BUILDS and types.weights == "bfloat16" and is_wide else types.cache
+    if build in BFLOAT16_BUILDS and types.weights == "bfloat16" and is_wide:
+        return "bfloat16"
+    return "int16" if build in INTEGER_CACHE_BUILDS else types.cache

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 import tiny
-from builds import EVERY_BUILD, INTEGER_LATENT_BUILDS, allowed_to_round
+from builds import EVERY_BUILD, INTEGER_CACHE_WIDTHS, allowed_to_round
 from fixtures import cases
 
 from pallasite import LLM, SamplingParams
@@ -23,8 +23,7 @@ WIDE = replace(ODD, rank=512, rotary_size=64, scale=0.1)
 RUNS = ((281, 1), (0, 1), (100, 110), (31, 2))
 LENGTH = 300
 
-# The builds of one width share this kernel.
-pytestmark = pytest.mark.parametrize("name", [name for name in ("avx2", "avx512") if name in INTEGER_LATENT_BUILDS])
+pytestmark = pytest.mark.parametrize("name", INTEGER_CACHE_WIDTHS)
 
 
 def attend_in_one_chunk(ops, cache_dtype, change):

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from builds import EVERY_BUILD, INTEGER_CACHE_BUILDS, ONE_OF_EACH_WIDTH, ROUNDING_BUILDS
+from builds import EVERY_BUILD, INTEGER_CACHE_BUILDS, INTEGER_CACHE_WIDTHS, ONE_OF_EACH_WIDTH, ROUNDING_BUILDS
 from scipy import special
 from tiny import normal
 
@@ -15,7 +15,7 @@ from pallasite.model.ops.batch import FlatBatch
 from pallasite.model.ops.cpu import PlainCpuOps
 
 DISTINCT_OPS = {**ONE_OF_EACH_WIDTH, "xla-cpu": PlainCpuOps()}
-on_integer_builds = pytest.mark.parametrize("name", INTEGER_CACHE_BUILDS)
+on_integer_builds = pytest.mark.parametrize("name", INTEGER_CACHE_WIDTHS)
 
 
 def dense_attention(qkv, angles, spec, cache_dtype):
@@ -86,8 +86,14 @@ def test_attention_in_bfloat16_is_off_by_no_more_than_the_rounding_of_its_weight
     ],
 )
 def test_a_cache_of_integers_is_nearer_the_truth_than_one_of_float16(name, spec):
+    spec = replace(spec, head_size=max(spec.head_size, EVERY_BUILD[name].library.panel_width))
     integers, halves = (attention_error(EVERY_BUILD[name], spec, cache, "float64") for cache in ("int16", "float16"))
     assert integers < halves
+
+
+@pytest.mark.parametrize("name", INTEGER_CACHE_BUILDS)
+def test_every_build_that_multiplies_an_int8_cache_in_integers_matches_dense_attention(name):
+    assert attention_error(EVERY_BUILD[name], AttentionSpec(6, 2, 64, 0.2, window=300), "int8") < 2e-4
 
 
 SMALL_SPEC = AttentionSpec(2, 1, 64, 0.125)
@@ -197,7 +203,11 @@ def test_pages_of_integers_are_no_larger_than_those_of_float16(name):
     ("name", "cache_dtype", "head_size"),
     [
         *((name, cache_dtype, 22) for name in ONE_OF_EACH_WIDTH for cache_dtype in ("float16", "int8")),
-        *((name, cache_dtype, 48) for name in INTEGER_CACHE_BUILDS for cache_dtype in ("int16", "int8")),
+        *(
+            (name, cache_dtype, 3 * EVERY_BUILD[name].library.panel_width)
+            for name in INTEGER_CACHE_BUILDS
+            for cache_dtype in ("int16", "int8")
+        ),
     ],
 )
 def test_a_few_tokens_have_the_bits_that_they_have_in_a_prompt(name, cache_dtype, head_size):

@@ -52,6 +52,7 @@ def test_the_cache_has_the_type_that_the_build_multiplies(folder, tmp_path, buil
         return engine_of(LLM(folder, kernels=build, **options)).model.cache_dtype
 
     expected = dict.fromkeys(INTEGER_CACHE_BUILDS, "int16") | dict.fromkeys(ROUNDING_BUILDS, "bfloat16")
-    assert cache_dtype(folder) == expected.get(build, "float16")
+    assert cache_dtype(folder) == expected[build]
+    assert cache_dtype(folder, dtype="float16") == "int16"
     assert cache_dtype(folder, dtype="float32") == "float32"
     assert cache_dtype(tiny.write_llama(tmp_path, **WIDE | {"head_dim": 72})) == "float16"

@@ -21,8 +21,8 @@ def new_pages(library: Library, count: int, shape: KVShape, cache_dtype: str) ->
     value_width = shape.head_size + -shape.head_size % library.panel_width
     slots = (count, shape.kv_heads, PAGE_SIZE)
     new_array = partial(allocate, library, fills_in_order=True)  # the pool hands out unused pages from the first on
-    keys = new_array((count, shape.kv_heads, shape.head_size, PAGE_SIZE), cache_type.held_as)
-    values = new_array((*slots, value_width), cache_type.held_as)
+    keys = new_array((count, shape.kv_heads, shape.head_size, PAGE_SIZE), cache_type.keys)
+    values = new_array((*slots, value_width), cache_type.values)
     if not cache_type.has_scales:
         return KVPages(keys, values)
     return KVPages(keys, values, new_array(slots, np.float32), new_array(slots, np.float32))
