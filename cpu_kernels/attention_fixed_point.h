@@ -129,13 +129,12 @@ class SpanOfSquares {
 
   template <int Stride, int Rows, class Fetch>
   static INLINE void add_square(Ints (&dots)[Rows][2], const int32_t* inputs, const Code* square, Fetch& fetch) {
-    UNROLLED_FOR (int pair = 0; pair < kPairsInSquare; pair++) {
-      fetch(pair);
-      const Ints sides[2] = {in_register(load_shorts(square + place_in_square(2 * pair, 0))),
-                             in_register(load_shorts(square + place_in_square(2 * pair, kLanes)))};
-      UNROLLED_FOR (int row = 0; row < Rows; row++) {
-        const Ints own = splat(inputs[row * Stride + pair]);
-        UNROLLED_FOR (int side = 0; side < 2; side++) dots[row][side] = add_dot_i16(dots[row][side], sides[side], own);
+    // AVX-512's larger squares are no faster unrolled whole, and take three times as long to compile.
+    constexpr int kUnrolled = kLanes == 8 ? kPairsInSquare : 4;
+    NEVER_UNROLLED_FOR (int first = 0; first < kPairsInSquare; first += kUnrolled) {
+      UNROLLED_FOR (int pair = first; pair < first + kUnrolled; pair++) {
+        fetch(pair);
+        add_pair(dots, inputs + pair, Stride, square + place_in_square(2 * pair, 0));
       }
     }
   }

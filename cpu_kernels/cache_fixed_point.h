@@ -73,6 +73,17 @@ INLINE void round_to_shorts(const float* x, int64_t size, float step, void* code
     write(static_cast<int16_t*>(codes) + at, to_shorts(rounded(at), rounded(at + kLanes)));
 }
 
+// Adds the products of one pair of each row's inputs with the pairs of a panel's first `Sides` sides.
+template <int Rows, int Sides, class Code>
+INLINE void add_pair(Ints (&dots)[Rows][Sides], const int32_t* inputs, int64_t row_stride, const Code* panel) {
+  Ints sides[Sides];
+  UNROLLED_FOR (int side = 0; side < Sides; side++) sides[side] = in_register(load_shorts(panel + side * kPanel));
+  UNROLLED_FOR (int row = 0; row < Rows; row++) {
+    const Ints own = splat(inputs[row * row_stride]);
+    UNROLLED_FOR (int side = 0; side < Sides; side++) dots[row][side] = add_dot_i16(dots[row][side], sides[side], own);
+  }
+}
+
 // The bytes of a vector of positions, from their place in the first square of the keys: the key's is each lane's
 // lowest, and the value's its third.
 INLINE Ints step_bytes_of(const int16_t* keys) {

@@ -49,7 +49,7 @@ class FixedPointLatents {
     RoundedWeights rounded;
     for (int lane = 0; lane < span.tile.count; lane += kLanes) rounded.fill(weights, span.end - span.start, lane);
     for (int64_t column = 0; column < width; column += kPanel) {
-      Ints values[kLatentSpan / 2][2];
+      alignas(kCacheLine) int16_t values[kLatentSpan * kPanel];
       pair_up(a.latents, span, column, values);
       span.tile.in_parts([&](auto rows, int first) {
         multiply_value_rows<decltype(rows)::value>(rounded, first, values, pairs, out + column, width);
@@ -71,22 +71,10 @@ class FixedPointLatents {
     }
   }
 
-  // Adds the products of one pair of each row with one pair of a panel's first `Sides` sides.
-  template <int Rows, int Sides>
-  static INLINE void add_pair(Ints (&dots)[Rows][Sides], const int32_t* inputs, int64_t row_stride, const Ints* panel) {
-    Ints sides[Sides];
-    UNROLLED_FOR (int side = 0; side < Sides; side++) sides[side] = in_register(read<Ints>(panel + side));
-    UNROLLED_FOR (int row = 0; row < Rows; row++) {
-      const Ints own = splat(inputs[row * row_stride]);
-      UNROLLED_FOR (int side = 0; side < Sides; side++)
-        dots[row][side] = add_dot_i16(dots[row][side], sides[side], own);
-    }
-  }
-
   // The last rows may be stale ones past the span's end, whose scores nothing reads.
   template <int Sides>
   NOINLINE static void add_key_products(const CachedRows& rows, const Span& span, const float* columns, float* scores) {
-    const Ints* queries = reinterpret_cast<const Ints*>(columns + kPanel);
+    const int16_t* queries = reinterpret_cast<const int16_t*>(columns + kPanel);
     const int64_t pairs = rows.width / 2;
     for (int first = span.start; first < span.end; first += kKeyRows, scores += kKeyRows * kPanel) {
       const int32_t* keys = as_pairs(span.codes(rows, first), kKeyRows * rows.width);
@@ -94,7 +82,7 @@ class FixedPointLatents {
       Ints dots[kKeyRows][Sides] = {};
       NEVER_UNROLLED_FOR (int64_t pair = 0; pair < pairs; pair++) {
         prefetch(next + pair * 2 * kKeyRows);
-        add_pair(dots, keys + pair, pairs, queries + 2 * pair);
+        add_pair(dots, keys + pair, pairs, queries + 2 * pair * kPanel);
       }
       const float* steps = &span.scale(rows, first);
       UNROLLED_FOR (int row = 0; row < kKeyRows; row++) {
@@ -137,23 +125,23 @@ class FixedPointLatents {
   };
 
   // A panel of the latents, as pairs of neighbouring positions. A last pair may hold stale codes, which weigh nothing.
-  static INLINE void pair_up(const CachedRows& latents, const Span& span, int64_t column, Ints (*values)[2]) {
+  static INLINE void pair_up(const CachedRows& latents, const Span& span, int64_t column, int16_t* values) {
     for (int position = span.start; position < span.end;) {
       const int page_end = std::min(position + kPageSize, span.end);
       const Code* row = span.codes(latents, position) + column;
-      for (; position < page_end; position += 2, row += 2 * latents.width, values++) {
+      for (; position < page_end; position += 2, row += 2 * latents.width, values += 2 * kPanel) {
         const Ints first = load_shorts(row), second = load_shorts(row + latents.width);
-        UNROLLED_FOR (int side = 0; side < 2; side++) (*values)[side] = join_shorts(first, second, side);
+        UNROLLED_FOR (int side = 0; side < 2; side++) write(values + side * kPanel, join_shorts(first, second, side));
       }
     }
   }
 
   template <int Rows>
-  NOINLINE static void multiply_value_rows(const RoundedWeights& weights, int first, const Ints (*values)[2], int pairs,
+  NOINLINE static void multiply_value_rows(const RoundedWeights& weights, int first, const int16_t* values, int pairs,
                                            float* out, int64_t width) {
     Ints dots[Rows][2] = {};
     NEVER_UNROLLED_FOR (int pair = 0; pair < pairs; pair++)
-      add_pair(dots, weights.pairs[pair] + first, 1, values[pair]);
+      add_pair(dots, weights.pairs[pair] + first, 1, values + 2 * pair * kPanel);
     UNROLLED_FOR (int row = 0; row < Rows; row++) {
       UNROLLED_FOR (int side = 0; side < 2; side++) {
         const Floats sums = to_floats(interleave_quads(dots[row][0], dots[row][1], side));
