@@ -1,5 +1,6 @@
 // Attending to cached latents. All heads read the same ones, so a vector's lanes hold queries, and a latent lies in one
-// row that serves as key and as value. As in attention.cc, spans begin at absolute positions and are folded in order.
+// row that serves as key and as value. As in attention_loop.h, spans begin at absolute positions and are folded in
+// order.
 #include "latent_floats.h"
 
 #if defined(PALLASITE_FIXED_POINT)

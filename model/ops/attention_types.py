@@ -66,5 +66,5 @@ class KVPages(NamedTuple):
 
     keys: Shaped[Array, "pages kv_heads page head"]
     values: Shaped[Array, "pages kv_heads page head"]
-    key_scales: Float[Array, "pages kv_heads page"] | None = None  # for 8-bit codes
+    key_scales: Float[Array, "pages kv_heads page"] | None = None  # for 8-bit codes, and latents in integers
     value_scales: Float[Array, "pages kv_heads page"] | None = None

@@ -88,7 +88,8 @@ def test_what_is_not_finite_shows_in_every_row_that_sees_it(name, part, wrong):
         getattr(inputs, part)[200, 3] = wrong
 
     attended = attend_in_one_chunk(EVERY_BUILD[name], "scaled_int16", spoil)
-    assert np.isfinite(attended[:190]).all() and np.isnan(attended[200:]).all()
+    assert np.isnan(attended[200:]).all()
+    assert np.isfinite(attended[:190]).all()  # the rows between may share a tile with one that sees it
 
 
 def test_an_int8_cache_is_multiplied_in_integers_only_where_rounding_is_allowed(name):
